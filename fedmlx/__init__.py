@@ -1,0 +1,47 @@
+"""Federated learning for MLX. The names in `__all__` are the whole public API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from fedmlx import blas as _blas
+from fedmlx.errors import FedmlxError
+from fedmlx.task import Context, Schema, Task
+
+if TYPE_CHECKING:
+    from fedmlx.client.agent import Agent
+    from fedmlx.coordinator.api import Coordinator, Result, parameters
+    from fedmlx.learning.aggregation import RuleContext, Update
+    from fedmlx.simulation.run import simulate
+
+__all__ = [
+    "Agent",
+    "Context",
+    "Coordinator",
+    "FedmlxError",
+    "Result",
+    "RuleContext",
+    "Schema",
+    "Task",
+    "Update",
+    "parameters",
+    "simulate",
+]
+
+# Imported on first use, so that `fedmlx status` and the pytest plugin do not wait for MLX.
+_HOMES = {
+    "Agent": "client.agent",
+    "Coordinator": "coordinator.api",
+    "Result": "coordinator.api",
+    "RuleContext": "learning.aggregation",
+    "Update": "learning.aggregation",
+    "parameters": "coordinator.api",
+    "simulate": "simulation.run",
+}
+
+_blas.preload()
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fedmlx' has no attribute {name!r}")
+    return getattr(import_module(f"fedmlx.{_HOMES[name]}"), name)

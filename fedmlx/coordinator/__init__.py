@@ -1,0 +1,1 @@
+"""The coordinator: the rules of a round, the state folder and the daemon around them."""

@@ -1,0 +1,21 @@
+"""What users are told when something is theirs to fix."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class FedmlxError(Exception):
+    """A problem that the user can fix. The message names the cause and the remedy, and needs no traceback."""
+
+
+def suggest(given: str, valid: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest valid one, if any is near, and all of them."""
+    names = sorted(valid)
+    near = get_close_matches(given.lower(), names, n=1)
+    return (f"did you mean {near[0]}? " if near else "") + f"Valid: {', '.join(names)}"
+
+
+def listing(items: Iterable[str], most: int = 5, separator: str = ", ") -> str:
+    """The first few of `items`, and how many more there are."""
+    items = list(items)
+    return separator.join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")

@@ -1,0 +1,86 @@
+"""Writing files so that a crash leaves the old one or the new one, and holding a folder for one process."""
+
+import fcntl
+import hashlib
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from fedmlx.errors import FedmlxError
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report a failure of the disk, such as a full one, as what it is."""
+    try:
+        yield
+    except OSError as error:
+        raise FedmlxError(
+            f"cannot write {path}: {error.strerror or error}. What was saved before is whole; "
+            "mend that and run the same command again"
+        ) from error
+
+
+def sync(path: Path) -> None:
+    """Wait until a file's content, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        if hasattr(fcntl, "F_FULLFSYNC"):  # on macOS, fsync stops at the drive's cache
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+        else:
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write(path: Path, content: bytes, *, durable: bool = True, mode: int = 0o600) -> None:
+    """Replace `path` in one step. With `durable`, it also survives a loss of power."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    with writing(path):
+        try:
+            with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+                file.write(content)
+            if durable:
+                sync(partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        if durable:
+            sync(path.parent)
+
+
+def private_folder(path: Path) -> Path:
+    """`path`, made for its owner alone if it is new."""
+    with writing(path):
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return path
+
+
+def sweep(folder: Path, keep: set[Path]) -> None:
+    """Delete every file in `folder`, one of fedmlx's own, except those to `keep`."""
+    for path in folder.iterdir():
+        if path not in keep and path.is_file():
+            path.unlink(missing_ok=True)
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def exclusive(lock: Path, complaint: str, patience: float = 1.0) -> Iterator[None]:
+    """Hold `lock`. The system releases it when the process ends, however it ends."""
+    holder = FileLock(lock, thread_local=False)
+    try:
+        holder.acquire(timeout=patience)
+    except Timeout:
+        raise FedmlxError(complaint) from None
+    try:
+        yield
+    finally:
+        holder.release()

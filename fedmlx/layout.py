@@ -1,0 +1,55 @@
+"""A model's tensors as both sides must agree on them: name, shape, dtype and role."""
+
+from collections.abc import Mapping
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+Role: TypeAlias = Literal["trained", "averaged", "personal", "fixed"]
+Shape: TypeAlias = tuple[int, ...]
+# What a client is asked to do: sum its statistics before round 1, train, or evaluate the final model.
+Job: TypeAlias = Literal["statistics", "train", "evaluate"]
+
+# The model's own tensors have dotted names, so these prefixes set apart the others that travel with them.
+EXTRAS = "extras/"
+SHARED = "shared/"
+
+
+class Tensor(Struct, frozen=True):
+    shape: Shape
+    dtype: str
+    role: Role
+    digest: str | None = None  # of a fixed tensor's value, or of a personal one's at the start
+
+    def __str__(self) -> str:
+        return f"{self.role} {self.dtype} {list(self.shape)}"
+
+
+class Layout(Struct, frozen=True):
+    tensors: dict[str, Tensor]
+    extras: dict[str, Shape] = {}
+
+    def named(self, *roles: Role) -> list[str]:
+        return [name for name, tensor in self.tensors.items() if tensor.role in roles]
+
+    def update_shapes(self) -> dict[str, Shape]:
+        """The tensors of an update, all float32: a change if trained, the new value if averaged, and the extras."""
+        own = {name: self.tensors[name].shape for name in self.named("trained", "averaged")}
+        return own | {EXTRAS + name: shape for name, shape in self.extras.items()}
+
+    def differences(self, other: "Layout", there: str) -> list[str]:
+        """Where the architecture differs from `other`, which is found `there`. Values are not compared."""
+        return mismatches(self._described(), other._described(), there)
+
+    def _described(self) -> dict[str, object]:
+        extras = {EXTRAS + name: list(shape) for name, shape in self.extras.items()}
+        return {name: str(tensor) for name, tensor in self.tensors.items()} | extras
+
+
+def mismatches(ours: Mapping[str, object], theirs: Mapping[str, object], there: str) -> list[str]:
+    """A sentence for each name that the two describe differently."""
+    return [
+        f"{name} is {ours.get(name, 'missing')} here but {theirs.get(name, 'missing')} {there}"
+        for name in sorted(ours.keys() | theirs.keys())
+        if ours.get(name) != theirs.get(name)
+    ]

@@ -1,0 +1,1 @@
+"""Messages, keys, sealing and chunking. No I/O and no MLX."""

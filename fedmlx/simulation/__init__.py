@@ -1,0 +1,1 @@
+"""Virtual clients, clock and faults around the real coordinator and agent."""

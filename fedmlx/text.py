@@ -1,0 +1,25 @@
+"""Text that comes from other machines."""
+
+import re
+import unicodedata
+
+from fedmlx.errors import FedmlxError
+
+_NAME = re.compile(r"\w([\w .@-]{0,62}[\w-])?")
+
+
+def client_name(name: str) -> str:
+    """`name` in its one normal form, which is safe as a file name and in a terminal."""
+    name = unicodedata.normalize("NFC", name)
+    if not _NAME.fullmatch(name):
+        raise FedmlxError(
+            f"{name[:80]!r} cannot name a client; use up to 64 letters, digits, spaces and . _ - @, "
+            "starting and ending with a letter or digit"
+        )
+    return name
+
+
+def printable(text: str, limit: int = 500) -> str:
+    """One line of at most `limit` characters that cannot steer a terminal or forge a log entry."""
+    line = "".join(character if character.isprintable() else " " for character in text[: limit + 1])
+    return line if len(line) <= limit else line[: limit - 1] + "…"

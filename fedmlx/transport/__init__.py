@@ -1,0 +1,1 @@
+"""Moving packets: one small interface over MQTT or memory, and the embedded broker."""
