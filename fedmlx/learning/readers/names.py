@@ -1,0 +1,72 @@
+"""Matching the columns and labels in a file to those that the task declares, however they are typed."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from decimal import Decimal
+
+import numpy as np
+
+from fedmlx.errors import FedmlxError, listing
+from fedmlx.text import printable
+
+_NUMERAL = re.compile(r"[+-]?[0-9]+([.,][0-9]*)?(e[+-]?[0-9]{1,3})?")
+_GROUPED = re.compile(r"\s*[1-9][0-9]{0,2}[.,][0-9]{3}\s*")
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f"))
+
+
+def fold(name: str) -> str:
+    """`name` without the differences that people do not mean: letter case, spacing and Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", name).translate(_INVISIBLE).casefold().split())
+
+
+def quoted(names: Iterable[object]) -> str:
+    """Names for a message, as they would be written in Python."""
+    return listing((printable(repr(name), 60) for name in names), most=30) or "none"
+
+
+def locate(wanted: Sequence[str], found: Sequence[str], where: str, noun: str = "column") -> list[int]:
+    """The position in `found` of each wanted name."""
+    places: dict[str, list[int]] = {}
+    for place, name in enumerate(found):
+        places.setdefault(fold(name), []).append(place)
+    declared, positions = set(wanted), []
+    for name in wanted:
+        # A task may declare both `t` and `T`.
+        matches = [at for at in places.get(fold(name), ()) if found[at] == name or found[at] not in declared]
+        if not matches:
+            raise FedmlxError(f"{where}: no {noun} is named {name!r}; rename the one that is. Found: {quoted(found)}")
+        if len(matches) > 1:
+            raise FedmlxError(f"{where}: {len(matches)} {noun}s are named {name!r}; rename or delete all but one")
+        positions.append(matches[0])
+    return positions
+
+
+def class_indices(labels: Sequence[str], classes: Sequence[object], where: Callable[[int], str]) -> np.ndarray:
+    """The position of each label among `classes`. `where` names the place of a row, for messages."""
+    exact = {str(name): index for index, name in enumerate(classes)}
+    if len(exact) < len(classes):
+        raise FedmlxError(f"Schema's classes name a class twice; list each once: {quoted(classes)}")
+    alike: dict[str | Decimal, list[int]] = {}
+    for name, index in exact.items():
+        alike.setdefault(_meaning(name), []).append(index)
+    indices = {}
+    for label in dict.fromkeys(labels):
+        matches = [exact[label.strip()]] if label.strip() in exact else alike.get(_meaning(label), [])
+        if matches and label.strip() not in exact and _GROUPED.fullmatch(label):  # 1.000 may be class 1000 too
+            matches = matches + alike.get(Decimal(re.sub("[.,]", "", label)), [])
+        if len(matches) != 1:
+            problem = "fits several classes" if matches else "is not a class" if label.strip() else "is missing"
+            raise FedmlxError(
+                f"{where(labels.index(label))}: the label {quoted([label])} {problem}; "
+                f"write one of Schema's classes: {quoted(classes)}"
+            )
+        indices[label] = matches[0]
+    return np.array([indices[label] for label in labels], np.int32)
+
+
+def _meaning(label: str) -> str | Decimal:
+    """What is left of a label once spreadsheets and data frames have rewritten 1 as 1.0, 1,0 or TRUE."""
+    label = fold(label).replace("\N{MINUS SIGN}", "-")
+    label = {"false": "0", "true": "1"}.get(label, label)
+    return Decimal(label.replace(",", ".")) if _NUMERAL.fullmatch(label) else label
