@@ -41,8 +41,8 @@ class Layout(Struct, frozen=True):
         """Where the architecture differs from `other`, which is found `there`. Values are not compared."""
         return mismatches(self._described(), other._described(), there)
 
-    def _described(self) -> dict[str, object]:
-        extras = {EXTRAS + name: list(shape) for name, shape in self.extras.items()}
+    def _described(self) -> dict[str, str]:
+        extras = {EXTRAS + name: str(list(shape)) for name, shape in self.extras.items()}
         return {name: str(tensor) for name, tensor in self.tensors.items()} | extras
 
 

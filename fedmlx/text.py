@@ -1,7 +1,8 @@
-"""Text that comes from other machines."""
+"""Names and figures that come from other machines, as text that is safe to show."""
 
 import re
 import unicodedata
+from collections.abc import Mapping
 
 from fedmlx.errors import FedmlxError
 
@@ -23,3 +24,13 @@ def printable(text: str, limit: int = 500) -> str:
     """One line of at most `limit` characters that cannot steer a terminal or forge a log entry."""
     line = "".join(character if character.isprintable() else " " for character in text[: limit + 1])
     return line if len(line) <= limit else line[: limit - 1] + "…"
+
+
+def figure(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.0f}" if float(value).is_integer() and abs(value) < 1e15 else f"{value:.4g}"
+
+
+def figures(metrics: Mapping[str, float | None]) -> str:
+    return printable("  ".join(f"{name} {figure(value)}" for name, value in metrics.items()))

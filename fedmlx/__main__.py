@@ -1,0 +1,3 @@
+from fedmlx.cli import main
+
+main()

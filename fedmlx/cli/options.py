@@ -1,0 +1,45 @@
+"""The arguments that several commands share."""
+
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Annotated, Literal, TypeAlias, TypeVar
+
+import typer
+
+from fedmlx.cli import process
+from fedmlx.coordinator.folder import StateFolder
+from fedmlx.coordinator.store import Store, open_store
+from fedmlx.errors import FedmlxError
+
+T = TypeVar("T")
+
+Folder: TypeAlias = Annotated[Path, typer.Argument(metavar="DIR", help="The federation's folder.", show_default=False)]
+State: TypeAlias = Annotated[Path | None, typer.Option(metavar="PATH", help="The state folder. [default: DIR/state]")]
+Overrides: TypeAlias = Annotated[
+    list[str] | None, typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Override fedmlx.toml. Repeatable.")
+]
+Json: TypeAlias = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Round: TypeAlias = Annotated[
+    str | None,
+    typer.Option("--round", metavar="N", help='A kept round: 0 is the start, "best" the best. [default: the last]'),
+]
+
+
+def state_of(folder: Path, state: Path | None) -> Path:
+    return state or folder / "state"
+
+
+def round_of(text: str | None) -> int | Literal["best"] | None:
+    if text is None or text == "best":
+        return "best" if text else None
+    if not text.isdecimal():
+        raise FedmlxError(f'--round is {text!r}; it must be a round\'s number, or "best"')
+    return int(text)
+
+
+def with_store(folder: StateFolder, use: Callable[[Store], Awaitable[T]]) -> T:
+    async def opened() -> T:
+        async with open_store(folder) as store:
+            return await use(store)
+
+    return process.run(opened())

@@ -1,0 +1,120 @@
+"""A client's home: its keys and invite, and where its other files lie."""
+
+import socket
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import platformdirs
+
+from fedmlx import files
+from fedmlx.errors import FedmlxError, listing
+from fedmlx.protocol.invites import Invite
+from fedmlx.protocol.keys import Identity, PublicKeys
+from fedmlx.text import client_name
+
+FORMAT = 1
+_CARD = "client.json"
+
+
+class Card(msgspec.Struct, frozen=True):
+    format: int
+    name: str
+    keys: bytes
+    invite: str
+    joined: bool
+
+
+@dataclass(frozen=True)
+class Home:
+    """A simulated client's is not `durable`: it skips the waits for the disk."""
+
+    path: Path
+    durable: bool = True
+
+    @classmethod
+    def default(cls, invite: Invite | None, name: str | None) -> "Home":
+        """In the user's data folder, by federation and name. With no invite, the one that this name has joined."""
+        root, name = platformdirs.user_data_path("fedmlx"), client_name(name or host_name())
+        if invite is not None:
+            return cls(root / PublicKeys(invite.coordinator).id.hex() / name)
+        found = sorted(card.parent for card in root.glob(f"*/*/{_CARD}") if card.parent.name == name)
+        if len(found) > 1:
+            raise FedmlxError(f"{name} has joined several federations; choose with --home: {listing(map(str, found))}")
+        if not found:
+            raise FedmlxError(f"{name} has joined no federation; give the --invite that `fedmlx invite DIR` prints")
+        return cls(found[0])
+
+    def held(self) -> AbstractContextManager[None]:
+        files.private_folder(self.outbox.parent)
+        files.private_folder(self.outbox)
+        complaint = f"an agent is running in {self.path}; to run a second on this machine, give it another --name"
+        return files.exclusive(self.path / "agent.lock", complaint)
+
+    def card(self, invite: Invite | None, name: str | None) -> Card:
+        """Who this client is. A new invite to the same federation brings a new broker address or login."""
+        stored = self._stored()
+        if stored is None and invite is None:
+            raise FedmlxError(
+                f"no client has joined from {self.path}; give the --invite that `fedmlx invite DIR` prints"
+            )
+        name = client_name(name or (stored.name if stored else host_name()))
+        if stored and stored.joined:
+            if invite and invite.coordinator != Invite.decode(stored.invite).coordinator:
+                raise FedmlxError(f"{self.path} belongs to another federation than the invite's; give another --home")
+            if name != stored.name:
+                raise FedmlxError(f"{self.path} is the home of {stored.name}, not of {name}; give another --home")
+        same = stored is not None and stored.name == name
+        card = Card(
+            FORMAT,
+            name,
+            stored.keys if stored and same else Identity().secret,
+            invite.encode() if invite else stored.invite if stored else "",
+            stored is not None and stored.joined,
+        )
+        if card != stored:
+            self.save(card)
+        return card
+
+    def _stored(self) -> Card | None:
+        path = self.path / _CARD
+        try:
+            fields = msgspec.json.decode(path.read_bytes(), type=dict)
+            if fields.get("format") != FORMAT:
+                raise FedmlxError(f"{path} was written by a newer fedmlx; upgrade to open it")
+            return msgspec.convert(fields, Card)
+        except FileNotFoundError:
+            return None
+        except (OSError, msgspec.DecodeError) as error:
+            raise FedmlxError(f"cannot read {path} ({error}); restore it, or join anew under another --name") from None
+
+    def save(self, card: Card) -> None:
+        self.write(self.path / _CARD, msgspec.json.encode(card))
+
+    def write(self, path: Path, content: bytes) -> None:
+        files.write(path, content, durable=self.durable)
+
+    @property
+    def outbox(self) -> Path:
+        return self.path / "outbox"
+
+    @property
+    def state(self) -> Path:
+        return self.path / "state.safetensors"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model.safetensors"
+
+    @property
+    def base(self) -> Path:
+        return self.path / "base.safetensors"
+
+    @property
+    def profile(self) -> Path:
+        return self.path / "profile.msgpack"
+
+
+def host_name() -> str:
+    return socket.gethostname().partition(".")[0]

@@ -1,0 +1,56 @@
+"""The client's end of the signed conversation. It does no I/O."""
+
+import os
+
+from fedmlx.errors import FedmlxError
+from fedmlx.protocol import envelope
+from fedmlx.protocol.envelope import Counters
+from fedmlx.protocol.invites import Invite, invite_id, join_proof
+from fedmlx.protocol.keys import Identity, PublicKeys
+from fedmlx.protocol.messages import Expired, Hello, Message, Rejection, Welcome
+from fedmlx.protocol.topics import Topics
+from fedmlx.text import printable
+
+
+class Session:
+    """Nothing is believed unless the coordinator signed it for a nonce that this process has just made up."""
+
+    def __init__(self, identity: Identity, name: str, invite: Invite, hardware: str = "") -> None:
+        self.identity, self._coordinator = identity, PublicKeys(invite.coordinator)
+        self.topics = Topics(self._coordinator.id)
+        proof = join_proof(invite.secret, self._coordinator.id, identity.public, name)
+        self.hello = Hello(
+            name=name, keys=identity.public.raw, invite=invite_id(invite.secret), proof=proof, hardware=hardware
+        )
+        self._restart()
+
+    def _restart(self) -> None:
+        self._nonce, self._counters = os.urandom(16), Counters()
+        self.welcome: Welcome | None = None
+
+    @property
+    def _id(self) -> bytes:
+        return self._nonce + (self.welcome.challenge if self.welcome else bytes(16))
+
+    def pack(self, message: Message) -> bytes:
+        return envelope.pack(
+            message, self.identity, self._coordinator, self._coordinator.id, self._id, self._counters.next()
+        )
+
+    def open(self, packet: bytes) -> Message | None:
+        """The message, or None if it is stale. Raises `BadPacket` if it is not the coordinator's."""
+        header = envelope.peek(packet, self.identity, self._coordinator.id)
+        if header.session != self._id:
+            return None
+        signed = envelope.unseal(packet, self.identity)
+        signed.verify(self._coordinator)
+        match message := signed.message():
+            case Rejection(reason=reason):
+                raise FedmlxError(f"the coordinator turned {self.hello.name} away: {printable(reason)}")
+            case Welcome():
+                self.welcome = message
+            case Expired():
+                self._restart()
+            case _ if not self._counters.admit(header):
+                return None
+        return message

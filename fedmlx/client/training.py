@@ -1,0 +1,122 @@
+"""The agent's handle on the MLX thread: its task, its data, and the work that it does with them."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from fedmlx.config.tables import Client
+from fedmlx.errors import FedmlxError
+from fedmlx.learning import data as datasets
+from fedmlx.learning import evaluation, export
+from fedmlx.learning.learner import Learner, Product, Work
+from fedmlx.learning.thread import compute
+from fedmlx.protocol.limits import MAX_METRIC_NAME, MAX_METRICS
+from fedmlx.protocol.messages import Assignment, Profile
+from fedmlx.task import Task, TaskSource, configured
+from fedmlx.text import figures
+
+log = logging.getLogger(__name__)
+
+
+class NotNeeded(BaseException):
+    """Raised by `context.progress`. Like a cancellation, it passes through a task's `except Exception`."""
+
+
+class Training:
+    """Simulated clients pass the same `learners`, and so share one model and one compiled step."""
+
+    def __init__(self, task: TaskSource, data: Any, name: str, learners: dict[str, Learner] | None = None) -> None:
+        self._source, self._given, self._name = task, data, name
+        self._learners = {} if learners is None else learners
+        self._loaded: tuple[Task, Any] | None = None
+        self.progress: dict[str, float] = {}
+
+    async def check(self, output: Path | None) -> None:
+        """Find what mistakes can be found before joining. A task that takes options must wait for them."""
+        task = self._source if isinstance(self._source, Task) else None
+        if not callable(self._source):
+            configured(self._source, {})
+        if output is not None:
+            export.check(output, task)
+        own_loader = task is None or task.load is not None  # to which a path may mean anything
+        if isinstance(self._given, str | os.PathLike) and not own_loader and not Path(self._given).exists():
+            raise FedmlxError(f"there is no data at {self._given}; check --data")
+        if task is not None:
+            await compute(self._data, task)
+
+    def _data(self, task: Task) -> Any:
+        if self._loaded is None or self._loaded[0] is not task:
+            self._loaded = (task, datasets.load(task, self._given))
+        return self._loaded[1]
+
+    async def prepare(
+        self, key: str, profile: Profile, output: Path | None, fetch_base: Callable[[], Awaitable[Path]]
+    ) -> None:
+        def build() -> list[str]:
+            if key not in self._learners:
+                self._learners.clear()
+                self._learners[key] = Learner(configured(self._source, profile.options), profile.seed, profile.personal)
+            self._learner = learner = self._learners[key]
+            if output is not None:
+                export.check(output, learner.task)
+            differing = learner.compare(profile.layout, profile.base_names)
+            rng = np.random.default_rng([profile.seed, *self._name.encode()])
+            self._parts = datasets.holdout(learner.task, self._data(learner.task), profile.validation, rng)
+            return differing
+
+        if await compute(build):
+            await compute(self._learner.adopt, await fetch_base(), profile.layout)
+
+    async def perform(self, assignment: Assignment, weights: Path, state: Path | None) -> Product:
+        """Cancelling this stops the work at its next report of progress."""
+        unwanted = threading.Event()
+        report_at, log_at = 0.0, time.monotonic() + 10
+
+        def progress(fraction: float | None = None, /, **numbers: Any) -> None:
+            nonlocal report_at, log_at
+            if unwanted.is_set():
+                raise NotNeeded
+            if (now := time.monotonic()) >= report_at:  # reading a number waits for the GPU
+                report = evaluation.numbers(numbers if fraction is None else {"done": fraction, **numbers})
+                self.progress = {name[:MAX_METRIC_NAME]: value for name, value in list(report.items())[:MAX_METRICS]}
+                report_at = now + 0.5
+                if report and now >= log_at:
+                    log.info("round %d: %s", assignment.round, figures(self.progress))
+                    log_at = now + 10
+
+        try:
+            settings = msgspec.convert(assignment.settings, Client)
+        except msgspec.ValidationError as error:
+            raise FedmlxError(f"this client's fedmlx is too old for the coordinator's settings: {error}") from None
+        work = Work(
+            job=assignment.job,
+            round=assignment.round,
+            name=self._name,
+            seed=assignment.seed,
+            settings=settings,
+            weights=weights,
+            state=state,
+            data=self._parts[0],
+            validation=self._parts[1],
+            progress=progress,
+        )
+        try:
+            return await compute(self._learner.perform, work)
+        finally:
+            unwanted.set()
+            self.progress = {}
+
+    async def export(self, weights: Path, state: Path | None, output: Path, number: int) -> None:
+        def write() -> None:
+            learner = self._learner
+            learner.restore(weights, state)
+            export.write(learner.task, learner.model, output, {"round": str(number)}, lambda: self._parts[0])
+
+        await compute(write)

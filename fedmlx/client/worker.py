@@ -1,0 +1,298 @@
+"""What an agent does. It compares the coordinator's latest orders with what it has, and works on the difference."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable, Coroutine, Hashable
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from fedmlx.client.home import Card, Home
+from fedmlx.client.outbox import Outbox
+from fedmlx.client.session import Session
+from fedmlx.client.training import Training
+from fedmlx.concurrency import Tasks, race, stop, within
+from fedmlx.errors import FedmlxError
+from fedmlx.protocol import packets
+from fedmlx.protocol.blobs import Manifest
+from fedmlx.protocol.envelope import BadPacket
+from fedmlx.protocol.invites import Invite
+from fedmlx.protocol.keys import Identity
+from fedmlx.protocol.limits import MAX_AWAITED, MISSED_HEARTBEATS, Allowance
+from fedmlx.protocol.messages import (
+    Assignment,
+    Expired,
+    Failure,
+    Goodbye,
+    Heartbeat,
+    Message,
+    Orders,
+    Profile,
+    Release,
+    Update,
+    Want,
+    Welcome,
+)
+from fedmlx.protocol.objections import objection
+from fedmlx.text import figures, printable
+from fedmlx.transport.link import Link, Status
+from fedmlx.transport.transfer import Receiver, Sender
+
+log = logging.getLogger(__name__)
+
+_FIRST_RETRY = 1.0
+_HELLO_INTERVAL = 4.0
+
+
+class _Step(NamedTuple):
+    """Work goes on for as long as its activity and key are the ones that are called for."""
+
+    activity: Literal["idle", "preparing", "fetching", "training", "uploading", "finished"]
+    key: Hashable = None
+    run: Callable[[], Coroutine[Any, Any, None]] | None = None
+
+
+class Worker:
+    """With `strict`, an error in the task is raised. Otherwise it is reported, and the agent stays up."""
+
+    def __init__(
+        self,
+        home: Home,
+        card: Card,
+        link: Link,
+        training: Training,
+        *,
+        hardware: str,
+        output: Path | None = None,
+        strict: bool = False,
+    ) -> None:
+        self._home, self._card, self._link, self._training = home, card, link, training
+        self._output, self._strict = output, strict
+        self._session = Session(Identity(card.keys), card.name, Invite.decode(card.invite), hardware)
+        self._outbox, self._sender, self._receiver, self._tasks = Outbox(home), Sender(link), Receiver(), Tasks()
+        self._clock = asyncio.get_running_loop().time
+        self._welcome: Welcome | None = None  # the last one, which outlives its session so that training goes on
+        self._orders = Orders()
+        self._ready: str | None = None  # the profile that the model was matched against
+        self._model: str | None = None  # the content of `home.model`
+        self._written: Hashable = None  # what `output` was made from
+        self._step = _Step("idle")
+        self._busy: asyncio.Task[None] | None = None
+        self._beat_at, self._pause, self._rescheduled = math.inf, _FIRST_RETRY, asyncio.Event()
+        self._heard_at = self._clock()
+        self._nudges, self._complaints = Allowance(per_second=2, burst=5), Allowance(per_second=1 / 60, burst=3)
+        self.finished = asyncio.Event()
+
+    async def run(self, stay: bool) -> None:
+        topics, own = self._session.topics, self._session.identity.public.id
+        self._link.subscribe(topics.client(own))
+        link = asyncio.create_task(self._link.run(will=(topics.coordinator, packets.will(own))))
+
+        async def linked() -> None:
+            await asyncio.shield(link)  # which must outlast the rest, to carry the goodbye
+
+        try:
+            end = asyncio.Event() if stay else self.finished
+            await race(linked(), self._listen(), self._repeat(), self._sender.run(), self._tasks.run(), end.wait())
+        finally:
+            try:
+                self._send(Goodbye())
+                await within(1, self._link.flush())
+            finally:
+                await stop(link)
+
+    def _send(self, message: Message) -> None:
+        if self._session.welcome is not None or message is self._session.hello:
+            self._link.publish(self._session.topics.coordinator, self._session.pack(message))
+
+    async def _listen(self) -> None:
+        while True:
+            item = await self._link.inbox.get()
+            if item is Status.UP or (item == packets.NUDGE_PACKET and self._nudges.spend(1, self._clock())):
+                self._heard_at = self._clock() if item is Status.UP else self._heard_at
+                self._speak()
+            elif isinstance(item, Status):
+                self._beat_at = math.inf
+            elif packets.kind(item) == packets.CHUNK:
+                self._receiver.deliver(item)
+            elif item != packets.NUDGE_PACKET:
+                try:
+                    if message := self._session.open(item):
+                        self._hear(message)
+                except BadPacket as error:
+                    if self._complaints.spend(1, self._clock()):
+                        log.warning("ignored a packet that is not the coordinator's: %s", printable(str(error)))
+
+    def _hear(self, message: Message) -> None:
+        self._heard_at = self._clock()
+        match message:
+            case Welcome():
+                self._welcome = message
+                if not self._card.joined:
+                    self._card = msgspec.structs.replace(self._card, joined=True)
+                    self._home.save(self._card)
+                    log.info("joined as %s", self._card.name)
+                self._speak()
+            case Expired():
+                self._speak()
+            case Orders():
+                self._orders = message
+                self._outbox.settle(message.verdicts)
+            case Want() if source := self._outbox.source(message.blob):
+                self._sender.send(self._session.topics.coordinator, source, message.chunks)
+        self._reconcile()
+
+    def _speak(self) -> None:
+        """Say how things stand now, and again soon in case that is lost."""
+        self._pause = _FIRST_RETRY
+        self._beat()
+
+    def _beat(self) -> None:
+        welcome = self._session.welcome
+        if welcome is None:
+            self._send(self._session.hello)
+        else:
+            self._send(
+                Heartbeat(
+                    ready=self._ready,
+                    awaiting=list(self._outbox.entries)[-MAX_AWAITED:],
+                    activity=self._step.activity,
+                    progress=self._training.progress,
+                    follow=self._output is not None,
+                )
+            )
+            for answer in self._outbox.unanswered(welcome.profile.chunk_size):
+                self._send(answer)
+        self._pause = min(self._pause, welcome.heartbeat if welcome else _HELLO_INTERVAL)
+        self._beat_at = self._clock() + self._pause
+        self._pause *= 2
+        self._rescheduled.set()
+
+    async def _repeat(self) -> None:
+        while True:
+            self._rescheduled.clear()
+            wait = self._beat_at - self._clock()
+            if await within(None if wait == math.inf else wait, self._rescheduled.wait()) or self._beat_at == math.inf:
+                continue
+            silence = self._clock() - self._heard_at
+            patience = MISSED_HEARTBEATS * self._welcome.heartbeat if self._welcome else _HELLO_INTERVAL
+            if silence > max(patience, _HELLO_INTERVAL) and self._complaints.spend(3, self._clock()):
+                log.warning(
+                    "the broker is there, but the coordinator has not answered for %.0f s; is it running?", silence
+                )
+            self._beat()
+
+    def _next(self) -> _Step:
+        welcome, orders, outbox = self._welcome, self._orders, self._outbox
+        if welcome is None:
+            return _Step("idle")
+        if self._ready != welcome.profile.content:
+            return _Step("preparing", welcome.profile.id, partial(self._prepare, welcome))
+        if unsealed := outbox.unsealed(size := welcome.profile.chunk_size):
+            return _Step("uploading", (unsealed[0], size), partial(self._seal, unsealed[0], size))
+        assignment = orders.assignment if orders.assignment and orders.assignment.token not in outbox.entries else None
+        if release := assignment.model if assignment else orders.latest:
+            if self._model != release.blob.content:
+                broadcast = assignment is not None and assignment.broadcast
+                return _Step(
+                    "fetching", (release.blob.id, broadcast), partial(self._fetch_model, release.blob, broadcast)
+                )
+            if self._output and self._written != (made_from := (self._model, release.round, outbox.accepted)):
+                return _Step("fetching", made_from, partial(self._write, self._output, release, made_from))
+        if not all(entry.held for entry in outbox.entries.values()):
+            return _Step("uploading")
+        if assignment:
+            return _Step("training", (assignment.token, self._ready), partial(self._perform, assignment))
+        return _Step("finished" if orders.finished and not outbox.entries else "idle")
+
+    def _reconcile(self) -> None:
+        step, before = self._next(), self._step
+        if step[:2] == before[:2]:
+            return
+        if self._busy:
+            self._busy.cancel()
+        self._step, self._busy = step, self._tasks.spawn(self._take(step.run)) if step.run else None
+        if step.activity == "finished":
+            log.info("the run is over")
+            self._speak()
+            self.finished.set()
+        else:
+            self.finished.clear()
+
+    async def _take(self, run: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        await run()
+        self._step, self._busy = _Step(self._step.activity, "done"), None
+        self._reconcile()
+
+    async def _prepare(self, welcome: Welcome) -> None:
+        async def fetch(manifest: Manifest | None, path: Path) -> Path:
+            assert manifest is not None
+            await self._receiver.fetch(manifest, path, self._send)
+            return path
+
+        self._ready = None
+        profile = msgspec.msgpack.decode((await fetch(welcome.profile, self._home.profile)).read_bytes(), type=Profile)
+        key = welcome.profile.content
+        await self._training.prepare(key, profile, self._output, partial(fetch, welcome.base, self._home.base))
+        self._ready = key
+        self._speak()
+
+    async def _fetch_model(self, manifest: Manifest, broadcast: bool) -> None:
+        if self._model is not None:  # any other file is a transfer to resume
+            self._home.model.unlink(missing_ok=True)
+            self._model = None
+        topic = self._session.topics.broadcast(manifest.id)
+        if broadcast:
+            self._link.subscribe(topic)
+        try:
+            await self._receiver.fetch(manifest, self._home.model, self._send)
+        finally:
+            if broadcast:
+                self._link.unsubscribe(topic)
+        self._model = manifest.content
+
+    async def _write(self, output: Path, release: Release, made_from: Hashable) -> None:
+        await self._training.export(self._home.model, self._outbox.state(hopeful=False), output, release.round)
+        self._written = made_from
+
+    async def _perform(self, assignment: Assignment) -> None:
+        token, began = assignment.token, self._clock()
+        try:
+            product = await self._training.perform(assignment, self._home.model, self._outbox.state(hopeful=True))
+        except Exception as error:
+            if self._strict:
+                raise
+            ours = isinstance(error, FedmlxError)
+            log.error(
+                "round %d: %s", assignment.round, error if ours else "the task raised an error", exc_info=not ours
+            )
+            return await self._fail(
+                assignment, str(error) if ours else f"its task raised {type(error).__name__}: {error}"
+            )
+        update = Update(
+            token=token,
+            version=assignment.model.version,
+            examples=product.examples,
+            metrics=product.metrics,
+            validation_examples=product.validation_examples,
+            validation=product.validation,
+        )
+        if reason := objection(update):
+            return await self._fail(assignment, reason)
+        what = f"round {assignment.round}" if assignment.job == "train" else assignment.job
+        log.info(
+            "%s: %s examples in %.2f s  %s", what, product.examples, self._clock() - began, figures(product.metrics)
+        )
+        await self._outbox.add(assignment.round, update, product.update, product.state)
+        return None if product.update else self._speak()
+
+    async def _fail(self, assignment: Assignment, reason: str) -> None:
+        await self._outbox.add(assignment.round, Failure(token=assignment.token, error=printable(reason)), None, None)
+        self._speak()
+
+    async def _seal(self, token: str, chunk_size: int) -> None:
+        await self._outbox.seal(token, chunk_size)
+        self._speak()

@@ -1,0 +1,170 @@
+"""From a TOML file, `--set` flags or a dict to a checked `Config`."""
+
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import msgspec.inspect as types
+from msgspec.structs import fields
+
+from fedmlx.config import optimizers, rules
+from fedmlx.config.tables import Client, Config, Stepping, Table
+from fedmlx.errors import FedmlxError, suggest
+
+FILE = "fedmlx.toml"
+_PATHS = {
+    "broker": ("password_file", "ca_file"),
+    "model": ("weights",),
+    "evaluation": ("data",),
+    "simulation": ("shards", "data"),
+}
+_LARGEST_FILE = 2**20
+_DEFAULT_OPTIMIZER = {"server": "adam", "client": "sgd"}
+
+T = TypeVar("T", bound=Table)
+
+
+def load(folder: Path, overrides: Iterable[str] = ()) -> Config:
+    """The configuration of the federation in `folder`, with `section.key=value` overrides."""
+    path = folder / FILE
+    try:
+        if path.stat().st_size > _LARGEST_FILE:
+            raise FedmlxError(f"{path} is larger than 1 MB, which no configuration needs")
+        raw = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (FileNotFoundError, NotADirectoryError):
+        raise FedmlxError(f"there is no {path}; name a federation's folder, or make one with `fedmlx init`") from None
+    except OSError as error:
+        raise FedmlxError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise FedmlxError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise FedmlxError(f"{path} is not valid TOML: {error}") from None
+    _override(raw, overrides)
+    config = parse(raw, folder)
+    if config.task is None:
+        raise FedmlxError(f'{path} names no task; add task = "task:task" above its first [section]')
+    return config
+
+
+def parse(raw: Mapping[str, Any], folder: Path = Path()) -> Config:
+    """Check a dict that is shaped like the file. Paths in it are taken from `folder`."""
+    raw = {key: dict(value) if isinstance(value, Mapping) else value for key, value in raw.items()}
+    for section, keys in _PATHS.items():
+        table = _table(raw, section)
+        table.update({key: _anchored(table[key], folder) for key in keys if key in table})
+    broker = _table(raw, "broker")
+    if broker.get("url") is None:
+        broker.setdefault("listen", "127.0.0.1:1883")
+    buffered = _table(raw, "aggregation").get("mode") == "buffered"
+    _gather_options(_table(raw, "server"), "server", buffered)
+    _gather_options(_table(raw, "client"), "client", buffered)
+    config = _struct(raw, Config, "")
+    rules.check(config)
+    return config
+
+
+def _table(raw: dict[str, Any], section: str) -> dict[str, Any]:
+    table = raw.setdefault(section, {})
+    if not isinstance(table, dict):
+        raise FedmlxError(f"{section} is {_shown(table)}; it must be a table, written [{section}]")
+    return table
+
+
+def _anchored(value: Any, folder: Path) -> Any:
+    if isinstance(value, list) and all(isinstance(item, str | os.PathLike) for item in value):
+        return [_anchored(item, folder) for item in value]
+    return str(folder / Path(value).expanduser()) if isinstance(value, str | os.PathLike) else value
+
+
+def _override(raw: dict[str, Any], overrides: Iterable[str]) -> None:
+    settings: dict[str, Any] = {}
+    for override in overrides:
+        key, equals, text = (part.strip() for part in override.partition("="))
+        if not equals or not all(key.split(".")):
+            raise FedmlxError(f"--set {override} is not of the form section.key=value, as in --set rounds.total=5")
+        try:
+            settings[key] = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            settings[key] = text
+    for side in ("server", "client"):
+        table = _table(raw, side)
+        old = table.get("optimizer", _DEFAULT_OPTIMIZER[side])
+        if settings.get(f"{side}.optimizer", old) != old:
+            for option in ("learning_rate", *optimizers.OPTIONS.get(str(old), ())):
+                table.pop(option, None)
+    for key, value in settings.items():
+        *sections, last = key.split(".")
+        table = raw
+        for section in sections:
+            table = _table(table, section)
+        table[last] = value
+
+
+def _gather_options(table: dict[str, Any], side: str, buffered: bool) -> None:
+    """Move the optimizer's options, which stand beside the table's own keys, under `options`."""
+    name = table.setdefault("optimizer", _DEFAULT_OPTIMIZER[side])
+    if not isinstance(name, str) or name not in optimizers.OPTIONS:
+        raise FedmlxError(f"{side}.optimizer is {_shown(name)}; {suggest(str(name), optimizers.OPTIONS)}")
+    kinds = optimizers.OPTIONS[name]
+    own = Stepping if side == "server" else Client
+    _refuse_unknown(table, {*own.__struct_fields__, *kinds} - {"options"}, f"{side}.", f" with optimizer {name}")
+    defaults = optimizers.server_defaults(name, buffered) if side == "server" else optimizers.client_defaults(name)
+    table |= defaults | table
+    table["options"] = {key: _value(table.pop(key), kinds[key], f"{side}.{key}") for key in kinds if key in table}
+    schedule = table.get("schedule", [])
+    phases = schedule if isinstance(schedule, list) else [schedule]
+    table["schedule"] = [{"kind": phase} if isinstance(phase, str) else phase for phase in phases]
+
+
+def _refuse_unknown(table: Mapping[str, Any], known: Iterable[str], prefix: str, where: str = "") -> None:
+    for key in table:
+        if key not in known:
+            raise FedmlxError(f"{prefix}{key} is not a setting{where}; {suggest(str(key), known)}")
+
+
+def _struct(raw: Mapping[str, Any], kind: type[T], prefix: str) -> T:
+    _refuse_unknown(raw, kind.__struct_fields__, prefix)
+    for field in fields(kind):
+        if field.required and field.name not in raw:
+            raise FedmlxError(f"{prefix}{field.name} is missing; it must be {_wanted(types.type_info(field.type))}")
+    return kind(**{f.name: _value(raw[f.name], f.type, prefix + f.name) for f in fields(kind) if f.name in raw})
+
+
+def _value(value: Any, kind: Any, key: str) -> Any:
+    """`value` as `kind`. Tables and lists are taken apart here, so that an error names the very key or item."""
+    info = types.type_info(kind)
+    if isinstance(info, types.StructType) and isinstance(value, Mapping):
+        return _struct(value, kind, f"{key}.")
+    if isinstance(value, list | tuple):
+        if isinstance(info, types.ListType):
+            return [_value(item, kind.__args__[0], f"{key}[{i}]") for i, item in enumerate(value)]
+        if isinstance(info, types.TupleType) and len(value) == len(info.item_types):
+            return [_value(item, kind.__args__[i], f"{key}[{i}]") for i, item in enumerate(value)]
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError:
+        raise FedmlxError(f"{key} is {_shown(value)}; it must be {_wanted(info)}") from None
+
+
+def _shown(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else repr(value)[:80]
+
+
+def _wanted(info: types.Type) -> str:
+    match info:
+        case types.UnionType():
+            return " or ".join(_wanted(member) for member in info.types if not isinstance(member, types.NoneType))
+        case types.IntType() | types.FloatType():
+            bounds = {"at least": info.ge, "above": info.gt, "below": info.lt, "at most": info.le}
+            stated = [f"{words} {bound:.10g}" for words, bound in bounds.items() if bound is not None and bound < 1e12]
+            noun = "a whole number" if isinstance(info, types.IntType) else "a number"
+            return ", ".join(filter(None, [noun, " and ".join(stated)]))
+        case types.LiteralType():
+            return " or ".join(f'"{value}"' for value in info.values)
+        case types.TupleType():
+            return f"a list of {len(info.item_types)} numbers"
+    nouns = {types.BoolType: "true or false", types.StrType: "text in quotes", types.ListType: "a list"}
+    return nouns.get(type(info), "a table")

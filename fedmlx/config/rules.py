@@ -1,0 +1,93 @@
+"""Settings that are each in range, but make no sense together."""
+
+import re
+
+import msgspec
+
+from fedmlx.config import addresses
+from fedmlx.config.tables import Broker, Config, Stepping
+from fedmlx.errors import FedmlxError, suggest
+
+BUILT_IN_RULES = ("weighted", "uniform")
+_PHASE_KEYS = {"constant": (), "step": ("factor", "every"), "exponential": ("factor",)}
+
+
+def _require(holds: object, complaint: str) -> None:
+    if not holds:
+        raise FedmlxError(complaint)
+
+
+def check(config: Config) -> None:
+    rounds, evaluation, rule = config.rounds, config.evaluation, config.aggregation.rule
+    _require(
+        rounds.max_clients >= rounds.min_clients,
+        f"rounds.max_clients is {rounds.max_clients}; it must be at least rounds.min_clients, {rounds.min_clients}",
+    )
+    _require(
+        (rounds.start_with or rounds.min_clients) >= rounds.min_clients,
+        f"rounds.start_with is {rounds.start_with}; it must be at least rounds.min_clients, {rounds.min_clients}",
+    )
+    _require(
+        callable(rule) or (isinstance(rule, str) and (rule in BUILT_IN_RULES or ":" in rule)),
+        f"aggregation.rule is {rule!r}; {suggest(str(rule), [*BUILT_IN_RULES, 'MODULE:NAME'])}",
+    )
+    _require(
+        evaluation.best is None or re.fullmatch(r"(min|max):.+", evaluation.best),
+        f'evaluation.best is {evaluation.best!r}; it must be like "min:loss" or "max:accuracy"',
+    )
+    _require(
+        evaluation.patience is None or evaluation.best or evaluation.data is not None or evaluation.validation,
+        "evaluation.patience needs a metric to watch; set evaluation.data, evaluation.validation or evaluation.best",
+    )
+    _require(
+        config.model.init == "own" or config.model.weights is None,
+        "model.init and model.weights both choose the starting weights; keep one",
+    )
+    try:
+        msgspec.json.encode(config.options)
+    except TypeError as error:
+        raise FedmlxError(f"[options] travels to every client, so it must hold plain values: {error}") from None
+    _check_broker(config.broker)
+    _check_stepping(config.server, "server", rounds.total)
+    _check_stepping(config.client, "client", rounds.total)
+
+
+def _check_broker(broker: Broker) -> None:
+    if broker.listen is not None:
+        addresses.listening(broker.listen)
+    tls = broker.url is not None and addresses.dialled(broker.url).tls
+    _require(tls or not broker.ca_file, "broker.ca_file is set, but broker.url is not mqtts:// or wss://")
+    _require(broker.username or not broker.password_file, "broker.password_file needs a broker.username")
+
+
+def _check_stepping(table: Stepping, side: str, total: int | None) -> None:
+    options = table.options
+    _require(
+        table.optimizer != "sgd"
+        or not options.get("nesterov")
+        or (options.get("momentum") and not options.get("dampening")),
+        f"{side}.nesterov needs a {side}.momentum above 0, and no dampening",
+    )
+    _require(options.get("decay_rate", -1) < 0, f"{side}.decay_rate is {options.get('decay_rate')}; it must be below 0")
+    start = 0
+    for index, phase in enumerate(table.schedule):
+        key = f"{side}.schedule" + (f"[{index}]" if len(table.schedule) > 1 else "")
+        used = _PHASE_KEYS.get(phase.kind, ("end",))
+        for option in ("end", "factor", "every"):
+            given = getattr(phase, option) is not None
+            _require(option in used or not given, f"{key}.{option} has no meaning in a {phase.kind} schedule")
+            _require(
+                given or option not in used or option == "end", f"{key}.{option} is missing; {phase.kind} needs it"
+            )
+        last = index == len(table.schedule) - 1
+        _require(phase.rounds or last, f"{key}.rounds is missing; only a schedule's last phase may leave it out")
+        _require(phase.rounds or total or "end" not in used, f"{key} has no length; set its rounds, or rounds.total")
+        _require(
+            phase.rounds is None or phase.warmup <= phase.rounds,
+            f"{key}.warmup is {phase.warmup} rounds, longer than its phase of {phase.rounds}",
+        )
+        _require(
+            total is None or not phase.warmup or start + phase.warmup <= total,
+            f"{key}.warmup ends at round {start + phase.warmup}, after the run does: rounds.total is {total}",
+        )
+        start += phase.rounds or 0

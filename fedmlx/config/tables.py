@@ -1,0 +1,133 @@
+"""Every key of `fedmlx.toml`, with its type, range and default. docs/configuration.md explains them."""
+
+from typing import Annotated, Any, Literal, TypeAlias
+
+from msgspec import Meta, Struct
+
+_HUGE = 1e30  # a bound that keeps infinity out
+
+Count: TypeAlias = Annotated[int, Meta(ge=1, le=10**12)]
+Natural: TypeAlias = Annotated[int, Meta(ge=0, le=10**12)]
+Positive: TypeAlias = Annotated[float, Meta(gt=0, le=_HUGE)]
+NonNegative: TypeAlias = Annotated[float, Meta(ge=0, le=_HUGE)]
+Fraction: TypeAlias = Annotated[float, Meta(ge=0, lt=1)]
+
+
+class Table(Struct, frozen=True):
+    """A table of the file."""
+
+
+class Broker(Table, frozen=True):
+    url: str | None = None
+    listen: str | None = None
+    username: str | None = None
+    password_file: str | None = None
+    ca_file: str | None = None
+    chunk_size: Annotated[int, Meta(ge=1024, le=2**20)] = 256 * 1024
+    heartbeat: Annotated[float, Meta(ge=0.1, le=3600)] = 5.0
+
+
+class Rounds(Table, frozen=True):
+    total: Count | None = None
+    min_clients: Count = 2
+    max_clients: Count = 100
+    spare_clients: Natural = 0
+    start_with: Count | None = None
+    timeout: Positive = 600.0
+
+
+class Aggregation(Table, frozen=True):
+    mode: Literal["sync", "buffered"] = "sync"
+    buffer: Count = 10
+    max_staleness: Natural = 20
+    rule: Any = "weighted"  # a name or, from Python, a function
+    max_examples: Positive | None = None
+
+
+class Phase(Table, frozen=True):
+    """A stretch of a learning-rate schedule, measured in rounds."""
+
+    kind: Literal["constant", "step", "exponential", "cosine", "linear"]
+    rounds: Count | None = None
+    warmup: Natural = 0
+    end: NonNegative | None = None
+    factor: Annotated[float, Meta(gt=0, le=1)] | None = None
+    every: Count | None = None
+
+
+class Stepping(Table, frozen=True):
+    """What `[server]` and `[client]` share. In the file, the optimizer's options stand beside the other keys."""
+
+    optimizer: str = "sgd"
+    learning_rate: NonNegative = 0.05
+    options: dict[str, Any] = {}
+    schedule: list[Phase] = []
+    clip_norm: Positive | None = None
+
+
+class Client(Stepping, frozen=True):
+    epochs: Count = 1
+    steps: Count | None = None
+    batch_size: Count = 32
+    accumulate: Count = 1
+    proximal: NonNegative = 0.0
+    keep_optimizer: bool = False
+    mixed_precision: bool = False
+    compression: Literal["none"] = "none"
+    device: Literal["auto", "gpu", "cpu"] = "auto"
+    compile: bool | Literal["auto"] = "auto"
+    threads: Annotated[int, Meta(ge=1, le=256)] = 1
+
+
+class Model(Table, frozen=True):
+    init: Literal["own", "zeros", "ones", "normal", "xavier", "he"] = "own"
+    weights: str | None = None
+    personal: list[str] = []
+
+
+class Evaluation(Table, frozen=True):
+    data: Any = None  # a path or, from Python, loaded data
+    batch_size: Count | None = None
+    validation: Fraction = 0.0
+    best: str | None = None
+    patience: Count | None = None
+
+
+class Checkpoints(Table, frozen=True):
+    keep: Count = 10
+
+
+class Simulation(Table, frozen=True):
+    shards: list[str] = []
+    data: str | None = None
+    clients: Count | None = None
+    split: str = "iid"
+    train_seconds: NonNegative = 0.0
+    speed_spread: Annotated[float, Meta(ge=0, le=10)] = 0.0
+    dropout: Fraction = 0.0
+    dropout_seconds: Positive = 60.0
+    message_loss: Fraction = 0.0
+    message_duplication: Fraction = 0.0
+    message_delay: NonNegative = 0.0
+
+
+class Config(Table, frozen=True):
+    task: str | None = None
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
+    options: dict[str, Any] = {}
+    broker: Broker = Broker()
+    rounds: Rounds = Rounds()
+    aggregation: Aggregation = Aggregation()
+    server: Stepping = Stepping()
+    client: Client = Client()
+    model: Model = Model()
+    evaluation: Evaluation = Evaluation()
+    checkpoints: Checkpoints = Checkpoints()
+    simulation: Simulation = Simulation()
+
+    @property
+    def best(self) -> tuple[str, bool]:
+        """The metric by which checkpoints are ranked, and whether more of it is better."""
+        fallback = "min:loss" if self.evaluation.data is not None else "min:val_loss"
+        goal, _, metric = (self.evaluation.best or fallback).partition(":")
+        return metric, goal == "max"

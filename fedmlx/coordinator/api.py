@@ -1,0 +1,201 @@
+"""The coordinator as Python programs use it."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import mlx.core as mx
+import mlx.nn as nn
+from msgspec.structs import replace
+
+from fedmlx.concurrency import Service
+from fedmlx.config import Config, addresses, parse
+from fedmlx.config.rules import BUILT_IN_RULES
+from fedmlx.coordinator import membership, reports, versions
+from fedmlx.coordinator.daemon import Daemon
+from fedmlx.coordinator.events import Effect, Stage
+from fedmlx.coordinator.folder import StateFolder
+from fedmlx.coordinator.ledger import Ledger
+from fedmlx.coordinator.store import Store, open_store
+from fedmlx.errors import FedmlxError, listing
+from fedmlx.layout import SHARED
+from fedmlx.learning import aggregation, hardware, tensors
+from fedmlx.learning.server import GlobalModel
+from fedmlx.learning.thread import compute, settle
+from fedmlx.protocol.blobs import CHUNK_OVERHEAD
+from fedmlx.protocol.envelope import LARGEST_CONTROL_PACKET
+from fedmlx.protocol.invites import BrokerAccess
+from fedmlx.protocol.topics import Topics
+from fedmlx.task import TaskSource, configured, lookup
+from fedmlx.transport.link import Link
+from fedmlx.transport.mqtt import MqttLink
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Result:
+    """The end of a run: the model, in eval mode, and the rounds as `fedmlx history --json` gives them."""
+
+    model: nn.Module
+    history: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Run:
+    """A state folder that this process holds, with its model loaded."""
+
+    store: Store
+    ledger: Ledger
+    stage: Stage
+    config: Config
+    wall: Callable[[], float]
+
+    @asynccontextmanager
+    async def daemon(
+        self, link: Link, config: Config, watch: Callable[[Effect], None] = lambda effect: None
+    ) -> AsyncIterator[Daemon]:
+        daemon = Daemon(self.store, self.ledger, config, link, self.wall, watch)
+        await daemon.open(self.stage)
+        try:
+            yield daemon
+        finally:
+            with suppress(FedmlxError):  # a full disk has been reported already
+                await daemon.close()
+
+    async def result(self) -> Result:
+        model = await compute(self.ledger.model.holding, self.ledger.checkpoint.weights)
+        return Result(model, await reports.history(self.store))
+
+
+@asynccontextmanager
+async def open_run(
+    task: TaskSource, config: Config, folder: StateFolder, wall: Callable[[], float] = time.time
+) -> AsyncIterator[Run]:
+    rule = config.aggregation.rule
+    if isinstance(rule, str):
+        rule = aggregation.weighted if rule in BUILT_IN_RULES else await compute(lookup, rule, Path())
+    if not callable(rule):
+        raise FedmlxError("aggregation.rule must name a function of (updates, context)")
+    model = await compute(lambda: GlobalModel(configured(task, config.options), config, rule))
+    with folder.create().held():
+        async with open_store(folder) as store:
+            ledger = Ledger(store, config, model, wall)
+            yield Run(store, ledger, await ledger.open(), config, wall)
+
+
+def checked(config: Mapping[str, Any] | Config | None) -> Config:
+    return config if isinstance(config, Config) else parse(config or {})
+
+
+class Coordinator(Service):
+    """The daemon, for a program with an event loop of its own.
+
+    Args:
+        task: A `Task`, or a function from the `[options]` table to one.
+        config: A dict shaped like `fedmlx.toml`. A `broker.listen` with port 0 takes any free port.
+        state: The state folder. A run that is there already is resumed.
+        stay: Go on serving the result after the last round, until the block is left.
+
+    Example:
+        >>> async with Coordinator(task, {"rounds": {"total": 20}}, state="state") as coordinator:
+        ...     print(await coordinator.invite(uses=2))
+        ...     result = await coordinator.wait()
+    """
+
+    def __init__(
+        self,
+        task: TaskSource,
+        config: Mapping[str, Any] | Config | None = None,
+        *,
+        state: str | os.PathLike[str],
+        stay: bool = False,
+    ) -> None:
+        self._task, self._config, self._folder, self._stay = task, checked(config), StateFolder(Path(state)), stay
+
+    async def _open(self, stack: AsyncExitStack) -> Coroutine[Any, Any, None]:
+        settle(self._task, self._config)
+        self._run = await stack.enter_async_context(open_run(self._task, self._config, self._folder))
+        self._access = await self._broker(stack)
+        largest = max(self._config.broker.chunk_size + CHUNK_OVERHEAD, LARGEST_CONTROL_PACKET)
+        probe = Topics(self._folder.identity.public.id).client(os.urandom(16))
+        self._daemon = await stack.enter_async_context(
+            self._run.daemon(MqttLink(self._access, (probe, largest)), self._config)
+        )
+        log.info(
+            "coordinating at %s%s, from round %d, with state in %s",
+            *(
+                self._access.url,
+                " (embedded)" if self._config.broker.listen else "",
+                self._run.ledger.head.round,
+                self._folder.path,
+            ),
+        )
+        log.info("evaluating on %s", await compute(hardware.describe))
+        return self._daemon.run(self._stay)
+
+    async def _broker(self, stack: AsyncExitStack) -> BrokerAccess:
+        settings = self._config.broker
+        access = membership.broker_access(settings, self._folder)
+        if settings.listen is None:
+            return access
+        from fedmlx.transport.embedded import embedded_broker
+
+        address = addresses.listening(settings.listen)
+        broker = embedded_broker(address, access.username or "", access.password or "", settings.chunk_size)
+        port = await stack.enter_async_context(broker)
+        return access if settings.url else replace(access, url=str(address._replace(port=port)))
+
+    async def wait(self) -> Result:
+        """Wait for the last round, and for the clients to hear of it. Raises what stopped the coordinator."""
+        await self._until(self._daemon.finished if self._stay else None)
+        return await self._run.result()
+
+    async def invite(self, uses: int = 1, expires: float = 24 * 3600) -> str:
+        """An invite for `uses` clients that is good for `expires` seconds."""
+        return (await membership.invite(self._run.store, self._access, uses, expires)).encode()
+
+    async def revoke(self, name: str) -> None:
+        """Shut a client out, at once and for good."""
+        await membership.revoke(self._run.store, name)
+
+    async def status(self) -> dict[str, Any]:
+        """As `fedmlx status --json` gives it."""
+        self._daemon.write_status()
+        return await reports.status(self._run.store)
+
+    async def history(self) -> list[dict[str, Any]]:
+        """As `fedmlx history --json` gives it."""
+        return await reports.history(self._run.store)
+
+
+def parameters(
+    state: str | os.PathLike[str], round: int | Literal["best"] | None = None, names: Iterable[str] | None = None
+) -> dict[str, mx.array]:
+    """The global parameters of a kept round, by default the last: all of them, or those with these `names`.
+
+    It needs no task, and works while the daemon runs. Frozen tensors past the first 64 MB are not stored, so they are
+    not here either.
+    """
+    folder = StateFolder.existing(state)
+
+    async def choose() -> versions.Version:
+        async with open_store(folder) as store, store.reading() as db:
+            return await versions.choose(db, round)
+
+    with ThreadPoolExecutor(1) as thread:  # the caller's thread may be running a loop, as a notebook's is
+        version = thread.submit(asyncio.run, choose()).result()
+    version.check(folder)
+    stored = tensors.load(folder.base) | tensors.load(folder.weights(version.checkpoint))
+    found = {name: stored[name] for name in sorted(stored) if not name.startswith(SHARED)}
+    wanted = list(found) if names is None else [names] if isinstance(names, str) else list(names)
+    if unknown := [name for name in wanted if name not in found]:
+        raise FedmlxError(f"the model has no tensor {listing(unknown)}; it has {listing(found, 12)}")
+    return {name: found[name] for name in wanted}

@@ -1,0 +1,71 @@
+"""Assignments, their updates and their verdicts, as the database holds them."""
+
+import sqlite3
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from fedmlx.coordinator.events import Close, Ticket
+from fedmlx.coordinator.store import Transaction, to_json
+from fedmlx.protocol.envelope import Signed
+from fedmlx.protocol.messages import Update, Verdict
+
+_WITH_UPDATES = "assignments LEFT JOIN updates USING (token)"
+
+
+def update_of(signed: bytes) -> Update:
+    update = Signed(signed).message()
+    assert isinstance(update, Update)
+    return update
+
+
+async def add(db: Transaction, tickets: Iterable[Ticket], settings: dict[str, Any], now: float) -> None:
+    table = to_json(settings)
+    await db.each(
+        "INSERT INTO assignments (token, client, job, round, version, seed, settings, assigned) "
+        "VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+        [(t.token, t.client, t.stage.job, t.stage.round, t.stage.version, t.seed, table, now) for t in tickets],
+    )
+
+
+async def hold(db: Transaction, signed: Signed, now: float) -> None:
+    update = update_of(signed.raw)
+    values = (update.token, now, update.examples, to_json(update.metrics), signed.raw)
+    await db.run("INSERT INTO updates VALUES (?, ?, ?, ?, ?)", *values)
+
+
+async def close(db: Transaction, closing: Close, now: float) -> None:
+    await db.run(
+        "UPDATE assignments SET verdict = ?, reason = ?, closed = ? WHERE token = ?",
+        *(closing.outcome, closing.reason, now, closing.ticket.token),
+    )
+
+
+async def accept(db: Transaction, tokens: Iterable[str], version: int, now: float) -> None:
+    await db.each(
+        "UPDATE assignments SET verdict = 'accepted', committed = ?, closed = ? WHERE token = ?",
+        [(version, now, token) for token in tokens],
+    )
+
+
+async def undecided(db: Transaction) -> list[sqlite3.Row]:
+    return await db.run(f"SELECT * FROM {_WITH_UPDATES} WHERE verdict IS NULL ORDER BY id")
+
+
+async def verdicts(db: Transaction, client: str, tokens: Collection[str]) -> dict[str, Verdict]:
+    """How those of `tokens` that are this client's stand, once they are held or decided."""
+    rows = await db.run(
+        f"SELECT token, verdict, reason FROM {_WITH_UPDATES} WHERE token IN (SELECT value FROM json_each(?)) "
+        "AND client = ? AND (verdict IS NOT NULL OR received IS NOT NULL)",
+        *(to_json(list(tokens)), client),
+    )
+    return {row["token"]: Verdict(outcome=row["verdict"] or "held", reason=row["reason"]) for row in rows}
+
+
+async def validating(db: Transaction, checkpoint: int) -> list[Update]:
+    """Each client's newest accepted update from among those that started from this checkpoint."""
+    rows = await db.run(
+        f"SELECT client, signed FROM {_WITH_UPDATES} JOIN versions ON versions.id = version "
+        "WHERE checkpoint = ? AND verdict = 'accepted' ORDER BY client, assignments.id",
+        checkpoint,
+    )
+    return list({row["client"]: update_of(row["signed"]) for row in rows}.values())

@@ -1,0 +1,296 @@
+"""The loop around the rounds: feed them events, store their effects, and only then tell the clients."""
+
+import asyncio
+import logging
+import secrets
+import sqlite3
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from fedmlx import files
+from fedmlx.concurrency import race, within
+from fedmlx.config import Config
+from fedmlx.coordinator import assignments, membership, versions
+from fedmlx.coordinator.desk import Desk
+from fedmlx.coordinator.distribution import Distribution
+from fedmlx.coordinator.events import (
+    Assign,
+    Close,
+    Commit,
+    Committed,
+    Effect,
+    Event,
+    Hold,
+    Revoked,
+    Stage,
+    Tick,
+    Ticket,
+)
+from fedmlx.coordinator.gateway import Gateway
+from fedmlx.coordinator.ledger import Ledger
+from fedmlx.coordinator.presence import Presence
+from fedmlx.coordinator.refusals import Refusals
+from fedmlx.coordinator.rounds import Rounds
+from fedmlx.coordinator.store import Store
+from fedmlx.coordinator.uploads import Uploads
+from fedmlx.errors import listing
+from fedmlx.learning import schedules, screening
+from fedmlx.protocol.messages import Assignment, Profile, Verdict, Welcome
+from fedmlx.protocol.topics import Topics
+from fedmlx.text import figures
+from fedmlx.transport.link import Link
+from fedmlx.transport.transfer import file_source, intact
+
+log = logging.getLogger(__name__)
+
+_FAREWELL = 10.0  # seconds that the end of a run waits for a client that is silent
+
+
+class Daemon:
+    """Call `open`, then `run`. `watch` sees every effect once it has been carried out."""
+
+    def __init__(
+        self,
+        store: Store,
+        ledger: Ledger,
+        config: Config,
+        link: Link,
+        wall: Callable[[], float] = time.time,
+        watch: Callable[[Effect], None] = lambda effect: None,
+    ) -> None:
+        self._store, self._folder, self._ledger, self._config = store, store.folder, ledger, config
+        self._link, self._wall, self._watch = link, wall, watch
+        self._clock = asyncio.get_running_loop().time
+        self._events: asyncio.Queue[Event] = asyncio.Queue()
+        self._settings = msgspec.to_builtins(schedules.spanning(config.client, config.rounds.total))
+        self._refusals = Refusals()
+        self._presence = Presence(config.broker.heartbeat, self._events.put_nowait)
+        self._gateway = Gateway(store, link, self._refusals, self._welcome)
+        self.finished = asyncio.Event()
+
+    async def open(self, stage: Stage) -> None:
+        """Take up the members and the assignments that the last coordinator left."""
+        config, layout, emit = self._config, self._ledger.model.layout, self._events.put_nowait
+        chunk_size, base_names = config.broker.chunk_size, list(screening.shapes(self._folder.base))
+        profile = Profile(
+            seed=config.seed,
+            options=config.options,
+            personal=config.model.personal,
+            validation=config.evaluation.validation,
+            layout=layout,
+            base_names=sorted(base_names),
+        )
+        base = await file_source(self._folder.base, chunk_size) if base_names else None
+        self._distribution = Distribution(
+            self._link, Topics(self._folder.identity.public.id), profile, base, chunk_size
+        )
+        self._uploads = Uploads(self._folder, layout, chunk_size, emit)
+        self._desk = Desk(
+            self._store, self._gateway, self._distribution, self._uploads, self._presence, self._refusals, emit
+        )
+        async with self._store.reading() as db:
+            clients, rows = await db.run("SELECT * FROM clients"), await assignments.undecided(db)
+            in_use = [
+                await versions.by_id(db, version) for version in {stage.version, *(row["version"] for row in rows)}
+            ]
+        for client in clients:
+            self._gateway.enrol(client["name"], client["keys"])
+        for version in in_use:
+            await asyncio.to_thread(version.check, self._folder)
+            await self._distribution.release(version.id, version.round, self._folder.weights(version.checkpoint))
+        tickets = [ticket for row in rows if (ticket := await self._resumed(row))]
+        files.sweep(self._folder.spool, {self._folder.update(ticket.token) for ticket in tickets})
+        self._expected = {client["name"] for client in clients if client["expected"]}
+        self._rounds = Rounds(config, stage, tickets, self._expected, lambda: secrets.token_hex(16), self._clock())
+        await self._find_revoked()
+        await self._react(Tick())
+        self._link.subscribe(self._gateway.topics.coordinator)
+
+    async def _resumed(self, row: sqlite3.Row) -> Ticket | None:
+        stage, deadline = Stage(row["version"], row["round"], row["job"]), self._clock() + self._config.rounds.timeout
+        ticket = Ticket(row["token"], row["client"], stage, row["seed"], deadline, held=row["signed"] is not None)
+        if not ticket.held:
+            self._desk.assign(ticket.client, self._assignment(ticket, msgspec.json.decode(row["settings"])))
+        elif (blob := assignments.update_of(row["signed"]).blob) and not await intact(
+            self._folder.update(ticket.token), blob
+        ):
+            async with self._store.writing() as db:
+                await assignments.close(
+                    db, Close(ticket, "refused", "the coordinator's copy was damaged"), self._wall()
+                )
+            return None
+        return ticket
+
+    def _welcome(self, challenge: bytes) -> Welcome:
+        profile, base = self._distribution.profile, self._distribution.base
+        heartbeat = self._config.broker.heartbeat
+        return Welcome(
+            challenge=challenge, heartbeat=heartbeat, profile=profile.manifest, base=base.manifest if base else None
+        )
+
+    def _assignment(self, ticket: Ticket, settings: dict[str, Any], broadcast: bool = False) -> Assignment:
+        stage = ticket.stage
+        assert stage.job is not None
+        return Assignment(
+            token=ticket.token,
+            job=stage.job,
+            round=stage.round,
+            seed=ticket.seed,
+            settings=settings,
+            model=self._distribution.releases[stage.version],
+            broadcast=broadcast,
+        )
+
+    async def run(self, stay: bool) -> None:
+        await race(
+            self._link.run(),
+            self._desk.listen(self._link.inbox, lambda: self._rounds.expected),
+            self._distribution.run(),
+            self._uploads.tasks.run(),
+            self._decide(),
+            self._keep_house(),
+            *([] if stay else [self._farewell()]),
+        )
+
+    async def close(self) -> None:
+        await self._refusals.save(self._store)
+        self.write_status()
+
+    async def _decide(self) -> None:
+        decided_at = self._clock()
+        while True:
+            wake_at = self._rounds.wake_at(decided_at)
+            event = await within(None if wake_at is None else wake_at - self._clock(), self._events.get())
+            decided_at = await self._react(event or Tick())
+
+    async def _react(self, event: Event) -> float:
+        """Carry an event through to its last consequence. Returns the time that the rounds last saw."""
+        told: set[str] = set()
+        while True:
+            effects = self._rounds.handle(event, now := self._clock())
+            commit = effects.pop() if effects and isinstance(effects[-1], Commit) else None
+            told |= await self._carry_out(effects)
+            if not isinstance(commit, Commit):
+                break
+            event = await self._ledger.commit(commit, self._distribution.model_bytes_sent)
+            if isinstance(event, Committed):
+                told |= await self._committed(commit)
+        self._announce(told)
+        return now
+
+    async def _carry_out(self, effects: Sequence[Effect]) -> set[str]:
+        """Returns the clients whose orders have changed."""
+        expected = self._rounds.expected
+        if not effects and expected == self._expected:
+            return set()
+        async with self._store.writing() as db:
+            for effect in effects:
+                match effect:
+                    case Assign(tickets):
+                        await assignments.add(db, tickets, self._settings, self._wall())
+                    case Hold(ticket):
+                        await assignments.hold(db, self._uploads.signed(ticket.token), self._wall())
+                    case Close():
+                        await assignments.close(db, effect, self._wall())
+            changes = [(name in expected, name) for name in expected ^ self._expected]
+            await db.each("UPDATE clients SET expected = ? WHERE name = ?", changes)
+        self._expected = expected
+        return {name for effect in effects for name in self._apply(effect)}
+
+    def _apply(self, effect: Effect) -> list[str]:
+        self._watch(effect)
+        match effect:
+            case Assign(tickets):
+                names = [ticket.client for ticket in tickets]
+                broadcast = self._distribution.broadcast(tickets[0].stage.version, names)
+                for ticket in tickets:
+                    self._desk.assign(ticket.client, self._assignment(ticket, self._settings, broadcast))
+                return names
+            case Hold(ticket):
+                self._desk.decide(ticket.client, ticket.token, Verdict(outcome="held"))
+            case Close(ticket, outcome, reason):
+                self._uploads.discard(ticket.token)
+                self._desk.decide(ticket.client, ticket.token, Verdict(outcome=outcome, reason=reason))
+                if outcome == "refused":
+                    self._refusals.note(ticket.client, reason)
+        return [ticket.client]
+
+    async def _committed(self, commit: Commit) -> set[str]:
+        head, total = self._ledger.head, self._config.rounds.total
+        self._distribution.model_bytes_sent = 0
+        await self._find_revoked()  # before the new version has a key that could be given away
+        await self._distribution.release(head.id, head.round, self._folder.weights(head.checkpoint))
+        for ticket in commit.tickets:
+            self._uploads.discard(ticket.token)
+            self._desk.decide(ticket.client, ticket.token, Verdict(outcome="accepted"))
+        clients = {ticket.client for ticket in commit.tickets}
+        what = f"round {head.round}{f'/{total}' if total else ''}" if head.kind == "train" else head.kind
+        log.info("%s: %d clients  %s", what, len(clients), figures(head.metrics))
+        self._watch(commit)
+        return clients
+
+    def _announce(self, told: set[str]) -> None:
+        stage, desk = self._rounds.stage, self._desk
+        if desk.latest is None or desk.latest.version != stage.version:
+            desk.latest, desk.finished = self._distribution.releases[stage.version], stage.job is None
+            self._distribution.retain(
+                {stage.version, *(ticket.stage.version for ticket in self._rounds.tickets.values())}
+            )
+            for name in self._rounds.online:
+                if desk.finished or desk.seats[name].heartbeat.follow:
+                    desk.top_up(name)
+                    told.add(name)
+        for name in sorted(told):
+            desk.tell(name)
+        if desk.finished and not self.finished.is_set():
+            self.finished.set()
+            self.write_status()
+
+    async def _find_revoked(self) -> None:
+        async with self._store.reading() as db:
+            rows = await db.run(membership.REVOKED)
+        for member in (self._gateway.by_name[row["name"]] for row in rows):
+            if not member.revoked:
+                self._gateway.revoke(member)
+                self._events.put_nowait(Revoked(member.name))
+                self._presence.left(member.name)
+
+    async def _keep_house(self) -> None:
+        """What can wait for a second: none of it lies on the path of a round."""
+        said, said_at = "", 0.0
+        seen = None
+        while True:
+            await self._find_revoked()
+            self._desk.nudge(self._presence.check(self._clock()))
+            await self._refusals.save(self._store)
+            self.write_status()
+            waiting, now = self._rounds.waiting_for(self._clock()), self._clock()
+            lasting, seen = seen == (self._rounds.stage, waiting), (self._rounds.stage, waiting)
+            if lasting and not self.finished.is_set() and (waiting != said or now > said_at + 300):
+                log.info("waiting for %s", waiting)
+                said, said_at = waiting, now
+            await asyncio.sleep(1)
+
+    def write_status(self) -> None:
+        live = {
+            "finished": self.finished.is_set(),
+            "waiting_for": self._rounds.waiting_for(self._clock()),
+            "clients": {name: self._desk.describe(name) for name in self._gateway.by_name},
+        }
+        files.write(self._folder.status, msgspec.json.encode(live), durable=False)
+
+    async def _farewell(self) -> None:
+        """Stay until all have heard of the end, or have had time to. One that is fetching the model gets longer."""
+        await self.finished.wait()
+        began, desk = self._clock(), self._desk
+        patience = max(_FAREWELL, 3 * self._config.broker.heartbeat)
+        while owed := [name for name in self._rounds.expected if desk.seats[name].heartbeat.activity != "finished"]:
+            leave_at = min(max(began, desk.last_fetch), began + self._config.rounds.timeout) + patience
+            if self._clock() >= leave_at:
+                log.warning("%s did not hear that the run is over; --stay would wait", listing(sorted(owed)))
+                return
+            desk.spoke.clear()
+            await within(min(1.0, leave_at - self._clock()), desk.spoke.wait())

@@ -1,0 +1,117 @@
+"""The state folder: where each thing lies in it, and the coordinator's secrets."""
+
+import os
+import secrets
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+
+from fedmlx import files
+from fedmlx.errors import FedmlxError
+from fedmlx.protocol.keys import Identity
+
+
+class _Secrets(msgspec.Struct):
+    format: int
+    keys: bytes
+    broker_password: str
+
+
+@dataclass(frozen=True)
+class StateFolder:
+    """A simulation's is not `durable`: it skips the waits for the disk."""
+
+    path: Path
+    durable: bool = True
+
+    @classmethod
+    def existing(cls, path: str | os.PathLike[str]) -> "StateFolder":
+        folder = cls(Path(path))
+        if not folder.database.is_file():
+            raise FedmlxError(
+                f"there is no run in {path}; start one with `fedmlx coordinator`, or name its folder with --state"
+            )
+        return folder
+
+    def create(self) -> "StateFolder":
+        """Make what is missing. `fedmlx invite` and the daemon may both be at it."""
+        for folder in (self.path, self.checkpoints, self.spool):
+            files.private_folder(folder)
+        with self.setting_up():
+            if not self._secrets_file.exists() and not self.database.exists():
+                fresh = _Secrets(1, Identity().secret, secrets.token_urlsafe(18))
+                self.write(self._secrets_file, msgspec.json.encode(fresh))
+            if not self.database.exists():
+                self.write(self.database, b"")  # SQLite gives its other files the same mode, 0600
+        return self
+
+    def write(self, path: Path, content: bytes) -> None:
+        files.write(path, content, durable=self.durable)
+
+    def setting_up(self) -> AbstractContextManager[None]:
+        return files.exclusive(self.path / "setup.lock", f"another command is stuck setting up {self.path}", 30)
+
+    def held(self, patience: float = 1.0) -> AbstractContextManager[None]:
+        complaint = f"a coordinator is running on {self.path}; stop it first, or use another folder with --state"
+        return files.exclusive(self.path / "coordinator.lock", complaint, patience)
+
+    @property
+    def in_use(self) -> bool:
+        try:
+            with self.held(patience=0):
+                return False
+        except FedmlxError:
+            return True
+
+    @cached_property
+    def _secrets(self) -> _Secrets:
+        try:
+            return msgspec.json.decode(self._secrets_file.read_bytes(), type=_Secrets)
+        except (OSError, msgspec.DecodeError) as error:
+            raise FedmlxError(
+                f"cannot read the coordinator's keys in {self._secrets_file} ({error}); restore that file from a backup"
+            ) from None
+
+    @cached_property
+    def identity(self) -> Identity:
+        return Identity(self._secrets.keys)
+
+    @property
+    def broker_password(self) -> str:
+        return self._secrets.broker_password
+
+    @property
+    def _secrets_file(self) -> Path:
+        return self.path / "secrets.json"
+
+    @property
+    def database(self) -> Path:
+        return self.path / "fedmlx.db"
+
+    @property
+    def status(self) -> Path:
+        return self.path / "status.json"
+
+    @property
+    def base(self) -> Path:
+        return self.path / "base.safetensors"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def spool(self) -> Path:
+        return self.path / "spool"
+
+    def weights(self, checkpoint: int) -> Path:
+        return self.checkpoints / f"{checkpoint:06}-weights.safetensors"
+
+    def training(self, checkpoint: int) -> Path:
+        return self.checkpoints / f"{checkpoint:06}-training.safetensors"
+
+    def update(self, token: str) -> Path:
+        return self.spool / f"{token}.safetensors"

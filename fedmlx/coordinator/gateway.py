@@ -1,0 +1,137 @@
+"""The coordinator's door: a packet gets through only as a fresh message that a member signed."""
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from fedmlx.coordinator import membership
+from fedmlx.coordinator.refusals import Refusals
+from fedmlx.coordinator.store import Store
+from fedmlx.protocol import envelope, packets
+from fedmlx.protocol.envelope import BadPacket, Counters, Header, Signed
+from fedmlx.protocol.keys import PublicKeys
+from fedmlx.protocol.limits import Allowance
+from fedmlx.protocol.messages import KINDS, Expired, Hello, Message, Rejection, Update, Want, Welcome
+from fedmlx.protocol.topics import Topics
+from fedmlx.transport.link import Link
+
+log = logging.getLogger(__name__)
+
+_REVOKED = Rejection(reason="this client was revoked")
+
+
+@dataclass(eq=False)
+class Member:
+    name: str
+    keys: PublicKeys
+    revoked: bool = False
+    session: bytes | None = None
+    challenge: bytes = field(default_factory=lambda: os.urandom(16))  # opens the next session, once
+    counters: Counters = field(default_factory=Counters)
+    messages: Allowance = field(default_factory=lambda: Allowance(per_second=30, burst=200))
+    chunks: Allowance = field(default_factory=lambda: Allowance(per_second=8, burst=64))
+    # Answers to what may be a stranger's replay come out of an allowance of their own.
+    greetings: Allowance = field(default_factory=lambda: Allowance(per_second=5, burst=20))
+
+
+@dataclass(frozen=True)
+class Admitted:
+    member: Member
+    content: Message | BadPacket  # the latter if the member really sent something unreadable
+    signed: Signed
+    new_session: bool
+
+
+class Gateway:
+    def __init__(self, store: Store, link: Link, refusals: Refusals, welcome: Callable[[bytes], Welcome]) -> None:
+        self._store, self._link, self._refusals, self._welcome = store, link, refusals, welcome
+        self._identity = store.folder.identity
+        self.topics = Topics(self._identity.public.id)
+        self.by_id: dict[bytes, Member] = {}
+        self.by_name: dict[str, Member] = {}
+        self._rejections = Allowance(per_second=10, burst=100)
+
+    def enrol(self, name: str, keys: bytes, revoked: bool = False) -> Member:
+        member = Member(name, PublicKeys(keys), revoked)
+        self.by_id[member.keys.id] = self.by_name[name] = member
+        return member
+
+    def revoke(self, member: Member) -> None:
+        self.send(member, _REVOKED)
+        member.revoked, member.session = True, None
+
+    def send(self, member: Member, message: Message) -> None:
+        if member.session is not None:
+            self._send(member.keys, message, member.session, member.counters.next())
+
+    def nudge(self, member: Member) -> None:
+        self._link.publish(self.topics.client(member.keys.id), packets.NUDGE_PACKET)
+
+    def _send(self, to: PublicKeys, message: Message, session: bytes, counter: int = 0) -> None:
+        packet = envelope.pack(message, self._identity, to, self.topics.federation, session, counter)
+        self._link.publish(self.topics.client(to.id), packet)
+
+    async def admit(self, packet: bytes, now: float) -> Admitted | None:
+        member = None
+        try:
+            header = envelope.peek(packet, self._identity, self.topics.federation)
+            member = self.by_id.get(header.sender)
+            if member is None and header.kind != KINDS[Hello]:
+                raise BadPacket("foreign: the sender is not a member")
+            signed = envelope.unseal(packet, self._identity)
+            if member is None:
+                await self._join(signed, now)
+                return None
+            signed.verify(member.keys)
+            return self._fresh(member, signed, header, now)
+        except BadPacket as error:
+            self._refusals.note(member.name if member else None, str(error))
+            return None
+
+    async def _join(self, signed: Signed, now: float) -> None:
+        try:
+            hello = signed.message()
+            assert isinstance(hello, Hello)
+            keys = PublicKeys(hello.keys)
+            signed.verify(keys)
+            keys.seal(b"", b"")
+        except (BadPacket, ValueError):
+            raise BadPacket("a malformed or forged request to join") from None
+        if reason := await membership.join(self._store, hello):
+            if self._rejections.spend(1, now):
+                self._send(keys, Rejection(reason=reason), signed.header.session)
+            raise BadPacket(f"a request to join: {reason}")
+        log.info("%s joined", hello.name)
+        self._fresh(self.enrol(hello.name, hello.keys), signed, signed.header, now)
+
+    def _fresh(self, member: Member, signed: Signed, header: Header, now: float) -> Admitted | None:
+        def answer(message: Message) -> None:
+            if member.greetings.spend(1, now):
+                self._send(member.keys, message, header.session)
+
+        if member.revoked:
+            answer(_REVOKED)
+            raise BadPacket("revoked: the sender is a member no longer")
+        if header.kind == KINDS[Hello]:
+            answer(self._welcome(member.challenge))
+            return None
+        if new_session := header.session[16:] == member.challenge:
+            member.session, member.challenge, member.counters = header.session, os.urandom(16), Counters()
+        if header.session != member.session:
+            answer(Expired())
+        if header.session != member.session or not member.counters.admit(header):
+            if (
+                header.kind == KINDS[Update]
+            ):  # other messages cross a restart, or each other, in the normal run of things
+                raise BadPacket("replayed: an update that was seen before, or is from an earlier session")
+            return None
+        content: Message | BadPacket
+        try:
+            content = signed.message()
+        except BadPacket as error:
+            content = error
+        allowance, cost = (member.chunks, len(content.chunks)) if isinstance(content, Want) else (member.messages, 1)
+        if not allowance.spend(cost, now):
+            content = BadPacket("a flood: far more messages than its work needs")
+        return Admitted(member, content, signed, new_session)

@@ -1,0 +1,99 @@
+"""Who may take part: invites, joining and revocation."""
+
+import hmac
+import os
+import time
+from pathlib import Path
+
+from fedmlx.config import addresses
+from fedmlx.config.tables import Broker
+from fedmlx.coordinator.folder import StateFolder
+from fedmlx.coordinator.store import Store
+from fedmlx.errors import FedmlxError, listing
+from fedmlx.protocol.invites import BrokerAccess, Invite, invite_id, join_proof
+from fedmlx.protocol.keys import PublicKeys
+from fedmlx.protocol.messages import Hello
+from fedmlx.text import client_name, printable
+
+_NEW_INVITE = "ask for a new one from `fedmlx invite`"
+
+
+def broker_access(settings: Broker, folder: StateFolder) -> BrokerAccess:
+    """How the coordinator and its clients reach the broker. The embedded one always has a login."""
+    username, password = settings.username, _content("password_file", settings.password_file)
+    if settings.listen is not None:
+        username, password = username or "fedmlx", password or folder.broker_password
+    address = addresses.dialled(settings.url) if settings.url else addresses.listening(settings.listen or "")
+    if address.host in ("0.0.0.0", "::"):
+        raise FedmlxError(
+            f"clients cannot dial {address.host}; set broker.url to this machine's address, as `fedmlx init --lan` does"
+        )
+    return BrokerAccess(str(address), username, password, _content("ca_file", settings.ca_file))
+
+
+def _content(key: str, path: str | None) -> str | None:
+    try:
+        return Path(path).read_text(encoding="utf-8-sig").strip() if path else None
+    except (OSError, UnicodeDecodeError) as error:
+        raise FedmlxError(f"cannot read broker.{key}, {path}: {getattr(error, 'strerror', 'it is not text')}") from None
+
+
+async def invite(store: Store, access: BrokerAccess, uses: int, seconds: float) -> Invite:
+    if not (1 <= uses <= 10**9 and seconds > 0):
+        raise FedmlxError("an invite needs from 1 to 1,000,000,000 uses, and a time to expire in that is above 0")
+    secret, now = os.urandom(24), time.time()
+    async with store.writing() as db:
+        await db.run(
+            "INSERT INTO invites VALUES (?, ?, ?, ?, ?, NULL)", invite_id(secret), secret, uses, now, now + seconds
+        )
+    return Invite(access, store.folder.identity.public.raw, secret)
+
+
+async def join(store: Store, hello: Hello) -> str | None:
+    """Make the sender a member, or say why not. No reason quotes the sender, who could then fill the log."""
+    async with store.writing() as db:
+        found = await db.one(
+            "SELECT *, (SELECT count(*) FROM clients WHERE invite = id) AS used FROM invites WHERE id = ?", hello.invite
+        )
+        federation, keys = store.folder.identity.public.id, PublicKeys(hello.keys)
+        if not found or not hmac.compare_digest(hello.proof, join_proof(found["secret"], federation, keys, hello.name)):
+            return f"the invite is not one of this federation's; {_NEW_INVITE}"
+        if found["closed"]:
+            return f"the invite was closed when a client that came by it was revoked; {_NEW_INVITE}"
+        if found["used"] >= found["uses"]:
+            return f"the invite is used up; {_NEW_INVITE}"
+        if time.time() > found["expires"]:
+            return f"the invite has expired; {_NEW_INVITE}"
+        if not _valid(hello.name):
+            return "the name is not a valid one; choose another with --name"
+        if await db.one("SELECT 1 FROM clients WHERE name = ?", hello.name):
+            return "the name is taken; choose another with --name, or give the --home that this client joined with"
+        await db.run(
+            "INSERT INTO clients (name, keys, invite, hardware, joined) VALUES (?, ?, ?, ?, ?)",
+            *(hello.name, hello.keys, hello.invite, printable(hello.hardware, 120), time.time()),
+        )
+    return None
+
+
+def _valid(name: str) -> bool:
+    try:
+        return client_name(name) == name
+    except FedmlxError:
+        return False
+
+
+async def revoke(store: Store, name: str) -> None:
+    """A running daemon notices within a second, and looks again before every commit and assignment."""
+    name = client_name(name)
+    async with store.writing() as db:
+        now = time.time()
+        found = await db.one(
+            "UPDATE clients SET revoked = coalesce(revoked, ?) WHERE name = ? RETURNING invite", now, name
+        )
+        if not found:
+            names = [row["name"] for row in await db.run("SELECT name FROM clients ORDER BY name")]
+            raise FedmlxError(f"no client is named {name!r}; the members are: {listing(names, 20) or 'none yet'}")
+        await db.run("UPDATE invites SET closed = coalesce(closed, ?) WHERE id = ?", now, found["invite"])
+
+
+REVOKED = "SELECT name FROM clients WHERE revoked IS NOT NULL"

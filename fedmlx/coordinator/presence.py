@@ -1,0 +1,50 @@
+"""Who is online, from heartbeats, wills and silence."""
+
+from collections.abc import Callable
+
+from fedmlx.coordinator.events import Event, Gone, Online
+from fedmlx.protocol.limits import MISSED_HEARTBEATS
+
+PROBE = 5.0  # seconds in which a client that is said to be gone can show that it is not
+
+
+class Presence:
+    def __init__(self, heartbeat: float, emit: Callable[[Event], None]) -> None:
+        self._silence, self._emit = max(MISSED_HEARTBEATS * heartbeat, PROBE), emit
+        self._gone_at: dict[str, float] = {}  # for each client that is online
+        self._probed: set[str] = set()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._gone_at
+
+    def heard(self, name: str, now: float, *, ready: bool = False) -> None:
+        """Any sign of life keeps a client online, but it comes online only once it is `ready` to train."""
+        if ready and name not in self:
+            self._emit(Online(name))
+        if ready or name in self:
+            self._gone_at[name] = now + self._silence
+            self._probed.discard(name)
+
+    def doubt(self, name: str, now: float) -> bool:
+        """A will has come, which anyone could have forged. Returns whether that starts a probe."""
+        if name not in self or name in self._probed:
+            return False
+        self._probed.add(name)
+        self._gone_at[name] = min(self._gone_at[name], now + PROBE)
+        return True
+
+    def left(self, name: str) -> None:
+        self._gone_at.pop(name, None)
+        self._probed.discard(name)
+        self._emit(Gone(name))
+
+    def forget(self) -> None:
+        """The broker is lost, so silence means nothing."""
+        self._gone_at.clear()
+        self._probed.clear()
+
+    def check(self, now: float) -> set[str]:
+        """Give up on the silent. Returns those who are being probed."""
+        for name in [name for name, moment in self._gone_at.items() if moment <= now]:
+            self.left(name)
+        return self._probed

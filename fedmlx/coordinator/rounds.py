@@ -1,0 +1,227 @@
+"""The rules of a round, as a state machine: an event and the time go in, effects come out. It does no I/O.
+
+Deadlines and absences never end an assignment. They only stop the round from waiting for it, so that work which
+arrives late still counts if the round is still open.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Literal
+
+from fedmlx.config import Config
+from fedmlx.coordinator.events import (
+    Aborted,
+    Assign,
+    Close,
+    Commit,
+    Committed,
+    Delivered,
+    Effect,
+    Event,
+    Gone,
+    Hold,
+    Link,
+    Online,
+    Refused,
+    Revoked,
+    Stage,
+    Ticket,
+)
+from fedmlx.errors import listing
+
+GRACE = 30.0  # seconds that clients get to come back after a restart or a lost broker
+_LONGEST_REST = 60.0
+
+
+def derive(*parts: object) -> int:
+    """A number below 2⁶³ that depends on `parts` alone, in any release on any machine."""
+    return int.from_bytes(hashlib.sha256("\0".join(map(str, parts)).encode()).digest()[:8]) >> 1
+
+
+class Rounds:
+    """Starts with the link down, from the stored tickets and the clients who were online at the last stop."""
+
+    def __init__(
+        self,
+        config: Config,
+        stage: Stage,
+        tickets: Iterable[Ticket],
+        expected: Iterable[str],
+        new_token: Callable[[], str],
+        now: float,
+    ) -> None:
+        self._config, self._limits, self._new_token = config, config.rounds, new_token
+        self.stage = stage
+        self.tickets = {ticket.token: ticket for ticket in tickets}
+        self.online: set[str] = set()
+        self._away = set(expected)  # neither online nor known to be gone
+        self._down_since: float | None = now
+        self._grace_ends = math.inf
+        self._rests: dict[str, tuple[float, float]] = {}  # after a refusal: for how long, and until when
+        self._started = stage.round > 1 or bool(self.tickets)
+        self._draws = 0
+
+    def handle(self, event: Event, now: float) -> list[Effect]:
+        return self._absorb(event, now) + self._advance(now)
+
+    @property
+    def expected(self) -> set[str]:
+        """Who a restarted coordinator should wait for."""
+        return self.online | self._away
+
+    def wake_at(self, now: float) -> float | None:
+        """When a `Tick` could next change something."""
+        moments = [ticket.deadline for ticket in self.tickets.values() if not ticket.held]
+        moments += [until for _, until in self._rests.values()] + ([self._grace_ends] if self._away else [])
+        return min((moment for moment in moments if now < moment < math.inf), default=None)
+
+    def waiting_for(self, now: float) -> str:
+        if self.stage.job is None:
+            return "nothing: the run is over"
+        if self._down_since is not None:
+            return "the broker"
+        if self._away:
+            return f"{listing(sorted(self._away))} to reconnect"
+        if live := self._live(now):
+            return f"updates from {listing(sorted(ticket.client for ticket in live))}"
+        held = self._held()
+        facts = [f"{len(self.online)} online", f"{len(held)} updates held"]
+        if overdue := self.online & _clients(ticket for ticket in self.tickets.values() if not ticket.held):
+            facts.append(f"past the timeout: {listing(sorted(overdue))}")
+        if failing := self.online & self._rests.keys():
+            facts.append(f"refused, to be asked again: {listing(sorted(failing))}")
+        short = max(1, self._quorum() - len(_clients(held) | self._idle(now)))
+        return f"{short} more client{'s' * (short > 1)} ({'; '.join(facts)})"
+
+    def _absorb(self, event: Event, now: float) -> list[Effect]:
+        match event:
+            case Online(client):
+                self.online.add(client)
+                self._away.discard(client)
+            case Gone(client):
+                self.online.discard(client)
+                self._away.discard(client)
+            case Revoked(client):
+                self._absorb(Gone(client), now)
+                own = [ticket for ticket in self.tickets.values() if ticket.client == client]
+                return [self._close(ticket, "refused", "revoked") for ticket in own]
+            case Delivered(token) if token in self.tickets and not self.tickets[token].held:
+                self.tickets[token] = replace(self.tickets[token], held=True)
+                return [Hold(self.tickets[token])]
+            case Refused(token, reason) if token in self.tickets and not self.tickets[token].held:
+                return [self._refuse(self.tickets[token], reason, now)]
+            case Aborted(refusals):
+                return [self._refuse(self.tickets[refusal.token], refusal.reason, now) for refusal in refusals]
+            case Committed(stage):
+                self.tickets = {token: ticket for token, ticket in self.tickets.items() if not ticket.held}
+                self.stage, self._draws = stage, 0
+                self._rests.clear()
+            case Link(up=False) if self._down_since is None:
+                self._away |= self.online
+                self.online = set()
+                self._down_since, self._grace_ends = now, math.inf
+            case Link(up=True) if self._down_since is not None:
+                for token, ticket in self.tickets.items():
+                    if ticket.deadline > self._down_since:
+                        deadline = max(ticket.deadline + now - self._down_since, now + GRACE)
+                        self.tickets[token] = replace(ticket, deadline=deadline)
+                self._down_since, self._grace_ends = None, now + GRACE
+        return []
+
+    def _advance(self, now: float) -> list[Effect]:
+        effects: list[Effect] = [
+            self._close(ticket, "not_needed", reason)
+            for ticket in list(self.tickets.values())
+            if (reason := self._obsolete(ticket))
+        ]
+        if now >= self._grace_ends:
+            self._away.clear()
+        if self.stage.job is None or self._down_since is not None:
+            return effects
+        if self._complete(now):
+            return [*effects, Commit(self.stage, tuple(sorted(self._held(), key=lambda ticket: ticket.client)))]
+        if not self._away and (drawn := self._draw(now)):
+            effects.append(Assign(drawn))
+        return effects
+
+    @property
+    def _buffered(self) -> bool:
+        return self._config.aggregation.mode == "buffered" and self.stage.job == "train"
+
+    def _held(self) -> list[Ticket]:
+        return [ticket for ticket in self.tickets.values() if ticket.held]
+
+    def _live(self, now: float) -> list[Ticket]:
+        """The tickets that are worth waiting for."""
+        pending = (ticket for ticket in self.tickets.values() if not ticket.held and now < ticket.deadline)
+        return [ticket for ticket in pending if ticket.client in self.online or ticket.client in self._away]
+
+    def _quorum(self) -> int:
+        return self._limits.min_clients if self._started else self._limits.start_with or self._limits.min_clients
+
+    def _target(self) -> float:
+        """How many updates make a round. Statistics and the last evaluation hear everyone."""
+        return self._limits.max_clients if self.stage.job == "train" else math.inf
+
+    def _obsolete(self, ticket: Ticket) -> str | None:
+        if self._buffered and ticket.stage.job == "train":
+            most = self._config.aggregation.max_staleness
+            return f"more than {most} rounds stale" if self.stage.round - ticket.stage.round > most else None
+        return None if ticket.stage == self.stage else "its round is over"
+
+    def _complete(self, now: float) -> bool:
+        held, buffer = self._held(), self._config.aggregation.buffer
+        if self._buffered:
+            return len(held) >= buffer and len(_clients(held)) >= min(buffer, self._limits.min_clients)
+        enough = 1 if self.stage.job == "evaluate" else self._limits.min_clients
+        return len(held) >= self._target() or (len(held) >= enough and not self._live(now))
+
+    def _idle(self, now: float) -> set[str]:
+        """Who could take an assignment. In buffered mode one whose update is held can, until the buffer is full."""
+        again = self._buffered and len(self._held()) < self._config.aggregation.buffer
+        busy = _clients(ticket for ticket in self.tickets.values() if not (again and ticket.held))
+        return self.online - busy - {client for client, (_, until) in self._rests.items() if now < until}
+
+    def _draw(self, now: float) -> tuple[Ticket, ...]:
+        idle, held, live = self._idle(now), self._held(), self._live(now)
+        if not self.tickets and len(idle) < (1 if self.stage.job == "evaluate" else self._quorum()):
+            return ()
+        if self._buffered:
+            room = self._target() - len(live)
+        elif len(held) + len(live) < self._limits.min_clients:
+            room = self._target() + self._limits.spare_clients - len(held) - len(live)
+        else:
+            return ()
+        if room <= 0 or not idle:
+            return ()
+        seed, number = self._config.seed, self.stage.round
+        ranked = sorted(idle, key=lambda client: derive("draw", seed, number, self._draws, client))
+        drawn = tuple(
+            Ticket(
+                self._new_token(),
+                client,
+                self.stage,
+                derive("train", seed, number, client, sum(ticket.client == client for ticket in held)),
+                now + self._limits.timeout,
+            )
+            for client in sorted(ranked[: int(min(room, len(ranked)))])
+        )
+        self.tickets |= {ticket.token: ticket for ticket in drawn}
+        self._started, self._draws = True, self._draws + 1
+        return drawn
+
+    def _refuse(self, ticket: Ticket, reason: str, now: float) -> Close:
+        """The client rests before it is asked again in this round, for longer each time."""
+        rest = min(2 * self._rests.get(ticket.client, (0.5, 0.0))[0], _LONGEST_REST)
+        self._rests[ticket.client] = (rest, now + rest)
+        return self._close(ticket, "refused", reason)
+
+    def _close(self, ticket: Ticket, outcome: Literal["not_needed", "refused"], reason: str) -> Close:
+        del self.tickets[ticket.token]
+        return Close(ticket, outcome, reason)
+
+
+def _clients(tickets: Iterable[Ticket]) -> set[str]:
+    return {ticket.client for ticket in tickets}

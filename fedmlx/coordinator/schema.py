@@ -1,0 +1,91 @@
+"""The tables of `fedmlx.db`. docs/state.md describes them.
+
+`PRAGMA user_version` counts the migrations that a database has had. A released one is never edited: add another.
+"""
+
+MIGRATIONS = [
+    """
+    CREATE TABLE run (key TEXT PRIMARY KEY, value TEXT NOT NULL) STRICT;
+
+    CREATE TABLE invites (
+        id TEXT PRIMARY KEY,
+        secret BLOB NOT NULL,
+        uses INTEGER NOT NULL,
+        created REAL NOT NULL,
+        expires REAL NOT NULL,
+        closed REAL
+    ) STRICT;
+
+    CREATE TABLE clients (
+        name TEXT PRIMARY KEY,
+        keys BLOB NOT NULL UNIQUE,
+        invite TEXT NOT NULL REFERENCES invites,
+        hardware TEXT NOT NULL,
+        joined REAL NOT NULL,
+        revoked REAL,
+        expected INTEGER NOT NULL DEFAULT 0
+    ) STRICT;
+    CREATE INDEX clients_by_invite ON clients (invite);
+    CREATE INDEX revoked_clients ON clients (name) WHERE revoked IS NOT NULL;
+
+    CREATE TABLE checkpoints (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        weights_digest TEXT NOT NULL,
+        training_digest TEXT NOT NULL,
+        metrics TEXT NOT NULL,
+        validation TEXT,
+        kept INTEGER NOT NULL DEFAULT 1
+    ) STRICT;
+    CREATE INDEX kept_checkpoints ON checkpoints (id) WHERE kept;
+
+    CREATE TABLE versions (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        parent INTEGER REFERENCES versions,
+        kind TEXT NOT NULL,
+        round INTEGER NOT NULL,
+        checkpoint INTEGER NOT NULL REFERENCES checkpoints,
+        started REAL NOT NULL,
+        finished REAL NOT NULL,
+        bytes_up INTEGER NOT NULL,
+        bytes_down INTEGER NOT NULL,
+        record BLOB NOT NULL,
+        signature BLOB NOT NULL,
+        abandoned INTEGER NOT NULL DEFAULT 0
+    ) STRICT;
+    CREATE INDEX versions_by_checkpoint ON versions (checkpoint);
+
+    CREATE TABLE assignments (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        token TEXT NOT NULL UNIQUE,
+        client TEXT NOT NULL REFERENCES clients,
+        job TEXT NOT NULL,
+        round INTEGER NOT NULL,
+        version INTEGER NOT NULL REFERENCES versions,
+        seed INTEGER NOT NULL,
+        settings TEXT NOT NULL,
+        assigned REAL NOT NULL,
+        verdict TEXT,
+        reason TEXT NOT NULL DEFAULT '',
+        closed REAL,
+        committed INTEGER REFERENCES versions
+    ) STRICT;
+    CREATE INDEX open_assignments ON assignments (id) WHERE verdict IS NULL;
+    CREATE INDEX assignments_by_version ON assignments (version);
+
+    CREATE TABLE updates (
+        token TEXT PRIMARY KEY REFERENCES assignments (token),
+        received REAL NOT NULL,
+        examples ANY NOT NULL,
+        metrics TEXT NOT NULL,
+        signed BLOB NOT NULL
+    ) STRICT;
+
+    CREATE TABLE refusals (
+        client TEXT NOT NULL,
+        reason TEXT NOT NULL,
+        count INTEGER NOT NULL,
+        last REAL NOT NULL,
+        PRIMARY KEY (client, reason)
+    ) STRICT;
+    """,
+]

@@ -1,0 +1,95 @@
+"""Bringing updates onto the disk, and screening them."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fedmlx import files
+from fedmlx.concurrency import Tasks
+from fedmlx.coordinator.events import Delivered, Event, Refused
+from fedmlx.coordinator.folder import StateFolder
+from fedmlx.layout import Layout
+from fedmlx.learning import screening
+from fedmlx.protocol.envelope import Signed
+from fedmlx.protocol.limits import MAX_STATISTICS, UPLOADS
+from fedmlx.protocol.messages import Assignment, Update, Want
+from fedmlx.protocol.objections import objection
+from fedmlx.transport.transfer import Receiver
+
+
+@dataclass
+class _Upload:
+    update: Update
+    signed: Signed
+    task: asyncio.Task[None]
+    sealed: bool = False  # all of it is here, so the client can no longer swap it for another
+
+
+class Uploads:
+    def __init__(self, folder: StateFolder, layout: Layout, chunk_size: int, emit: Callable[[Event], None]) -> None:
+        self._folder, self._layout, self._chunk_size, self._emit = folder, layout, chunk_size, emit
+        self._limits = {"train": screening.size_limit(layout), "statistics": MAX_STATISTICS, "evaluate": 0}
+        self._uploads: dict[str, _Upload] = {}
+        self._turns = asyncio.Semaphore(UPLOADS)
+        self.receiver = Receiver()
+        self.tasks = Tasks()
+
+    def offer(
+        self,
+        assignment: Assignment,
+        update: Update,
+        signed: Signed,
+        ask: Callable[[Want], None],
+        heard: Callable[[], None],
+    ) -> None:
+        """Ends in `Delivered` or `Refused`, unless it is discarded first."""
+        earlier = self._uploads.get(update.token)
+        if earlier and (earlier.sealed or earlier.update.blob == update.blob):
+            return
+        if reason := objection(update) or self._misfit(assignment, update):
+            self._emit(Refused(update.token, reason))
+            return
+        if earlier:  # the agent has restarted, and offers it under a new key
+            earlier.task.cancel()
+        self._uploads[update.token] = _Upload(
+            update, signed, self.tasks.spawn(self._take(assignment, update, ask, heard))
+        )
+
+    def signed(self, token: str) -> Signed:
+        return self._uploads[token].signed
+
+    def discard(self, token: str) -> None:
+        if upload := self._uploads.pop(token, None):
+            upload.task.cancel()
+        self._folder.update(token).unlink(missing_ok=True)
+
+    def _misfit(self, assignment: Assignment, update: Update) -> str | None:
+        blob, limit = update.blob, self._limits[assignment.job]
+        if update.version != assignment.model.version:
+            return f"it was made from version {update.version}, not from {assignment.model.version} as assigned"
+        if blob is None:
+            return "it holds no tensors" if limit else None
+        if blob.size > limit:
+            return f"it is {blob.size:,} bytes, more than the {limit:,} that the model allows"
+        if blob.chunk_size != self._chunk_size:
+            return f"it comes in chunks of {blob.chunk_size} bytes, not {self._chunk_size}"
+        return None
+
+    async def _take(
+        self, assignment: Assignment, update: Update, ask: Callable[[Want], None], heard: Callable[[], None]
+    ) -> None:
+        if update.blob:
+            await self.receiver.fetch(update.blob, self._folder.update(update.token), ask, self._turns, heard)
+        self._uploads[update.token].sealed = True
+        fault = await asyncio.to_thread(self._screen, assignment) if update.blob else None
+        self._emit(Refused(update.token, fault) if fault else Delivered(update.token))
+
+    def _screen(self, assignment: Assignment) -> str | None:
+        path = self._folder.update(assignment.token)
+        statistics = assignment.job == "statistics"
+        fault = screening.statistics_fault(path) if statistics else screening.update_fault(path, self._layout)
+        if not fault and self._folder.durable:
+            with files.writing(path):
+                files.sync(path)
+                files.sync(path.parent)
+        return fault

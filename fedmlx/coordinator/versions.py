@@ -1,0 +1,175 @@
+"""The signed chain of versions, and the checkpoints that they point to."""
+
+import hashlib
+import sqlite3
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+
+from fedmlx import files
+from fedmlx.config import Config
+from fedmlx.coordinator.folder import StateFolder
+from fedmlx.coordinator.store import Store, Transaction
+from fedmlx.errors import FedmlxError
+from fedmlx.protocol.keys import Identity
+
+Kind = Literal["start", "statistics", "train", "evaluate", "rollback"]
+
+_SELECT = "SELECT v.*, weights_digest, training_digest, metrics, validation, kept"
+_ALL = f"{_SELECT} FROM versions v JOIN checkpoints c ON c.id = v.checkpoint"
+# CROSS JOIN makes SQLite start from the few checkpoints that are kept, not from every version there ever was.
+_KEPT = f"{_SELECT} FROM checkpoints c CROSS JOIN versions v ON c.id = v.checkpoint WHERE kept"
+
+
+@dataclass(frozen=True)
+class Version:
+    id: int
+    kind: Kind
+    round: int
+    checkpoint: int
+    digests: tuple[str, str]  # of the weights, and of the training state
+    metrics: dict[str, float | None]
+
+    @classmethod
+    def of(cls, row: sqlite3.Row) -> "Version":
+        metrics = msgspec.json.decode(row["metrics"]) | msgspec.json.decode(row["validation"] or "{}")
+        digests = (row["weights_digest"], row["training_digest"])
+        return cls(row["id"], row["kind"], row["round"], row["checkpoint"], digests, metrics)
+
+    def check(self, folder: StateFolder) -> None:
+        paths = (folder.weights(self.checkpoint), folder.training(self.checkpoint))
+        for path, digest in zip(paths, self.digests, strict=True):
+            if not path.is_file() or files.digest(path) != digest:
+                raise FedmlxError(
+                    f"the checkpoint of round {self.round} is damaged: {path} is missing or not what was saved. "
+                    "Restore that file, or go back to an earlier round with `fedmlx rollback DIR --round N`"
+                )
+
+
+async def head(db: Transaction) -> Version | None:
+    row = await db.one(f"{_ALL} ORDER BY v.id DESC LIMIT 1")
+    return Version.of(row) if row else None
+
+
+async def by_id(db: Transaction, version: int) -> Version:
+    return Version.of((await db.run(f"{_ALL} WHERE v.id = ?", version))[0])
+
+
+async def rounds(db: Transaction) -> list[sqlite3.Row]:
+    """The rounds that lead to the present model."""
+    return await db.run(f"{_ALL} WHERE kind = 'train' AND NOT abandoned ORDER BY v.id")
+
+
+async def kept(db: Transaction) -> dict[int, Version]:
+    """The newest version of each round whose checkpoint is still there, in order."""
+    found = sorted(map(Version.of, await db.run(f"{_KEPT} AND NOT abandoned")), key=lambda version: version.id)
+    return dict(sorted({version.round: version for version in found}.items()))
+
+
+def best(candidates: Collection[Version], metric: str, highest: bool) -> Version | None:
+    """The earliest of the best."""
+    scored = [(value, v) for v in candidates if (value := v.metrics.get(metric)) is not None]
+    return min(scored, key=lambda pair: (-pair[0] if highest else pair[0], pair[1].round), default=(0, None))[1]
+
+
+async def choose(db: Transaction, number: int | Literal["best"] | None) -> Version:
+    """A kept round as a user names it; by default the last."""
+    available = await kept(db)
+    if not available:
+        raise FedmlxError("this run has no model yet; start `fedmlx coordinator` first")
+    if number == "best":
+        metric, highest = await db.get("best")
+        if found := best(available.values(), metric, highest):
+            return found
+        raise FedmlxError(f"no round has a {metric} to be best at; set evaluation.data, or evaluation.best")
+    if number is not None and number not in available:
+        raise FedmlxError(
+            f"round {number} is not kept; there are rounds {', '.join(map(str, available))}. "
+            "checkpoints.keep sets how many"
+        )
+    return available[max(available) if number is None else number]
+
+
+async def next_checkpoint(db: Transaction) -> int:
+    return int((await db.run("SELECT coalesce(max(id), 0) + 1 FROM checkpoints"))[0][0])
+
+
+async def append(
+    db: Transaction,
+    identity: Identity,
+    *,
+    parent: int | None,
+    kind: Kind,
+    number: int,
+    checkpoint: int,
+    span: tuple[float, float],
+    traffic: tuple[int, int] = (0, 0),
+    updates: Sequence[sqlite3.Row] = (),
+) -> Version:
+    """Add a version. Its signed record names the record before it, its files, and every update that went into it."""
+    last = await db.one("SELECT id, record FROM versions ORDER BY id DESC LIMIT 1")
+    saved = (await db.run("SELECT * FROM checkpoints WHERE id = ?", checkpoint))[0]
+    version = last["id"] + 1 if last else 1
+    record = msgspec.json.encode(
+        {
+            "federation": identity.public.id.hex(),
+            "previous": hashlib.sha256(last["record"]).hexdigest() if last else None,
+            "version": version,
+            "parent": parent,
+            "kind": kind,
+            "round": number,
+            "started": span[0],
+            "finished": span[1],
+            "weights": saved["weights_digest"],
+            "training": saved["training_digest"],
+            "base": await db.get("base"),
+            "metrics": msgspec.Raw(saved["metrics"]),
+            "updates": [
+                {"client": row["client"], "token": row["token"], "digest": hashlib.sha256(row["signed"]).hexdigest()}
+                for row in updates
+            ],
+        }
+    )
+    await db.run(
+        "INSERT INTO versions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0)",
+        *(version, parent, kind, number, checkpoint, *span, *traffic, record, identity.sign(b"fedmlx commit" + record)),
+    )
+    return await by_id(db, version)
+
+
+async def prune(db: Transaction, config: Config) -> set[int]:
+    """Give up all checkpoints but the start, the last few, the best and those in use, which it returns."""
+    available = list((await kept(db)).values())
+    staying = [available[0], *available[-config.checkpoints.keep :], best(available, *config.best)]
+    in_use = await db.run("SELECT checkpoint FROM assignments JOIN versions v ON v.id = version WHERE verdict IS NULL")
+    ids = {version.checkpoint for version in staying if version} | {row["checkpoint"] for row in in_use}
+    marks = ", ".join("?" * len(ids))
+    await db.run(f"UPDATE checkpoints SET kept = 0 WHERE kept AND id NOT IN ({marks})", *ids)
+    return ids
+
+
+async def rollback(store: Store, number: int) -> None:
+    """Make a kept round the newest again. Later rounds leave the history, but not the chain."""
+    folder = store.folder
+    with folder.held():
+        async with store.writing() as db:
+            target, now = await choose(db, number), time.time()
+            target.check(folder)
+            await db.run("UPDATE versions SET abandoned = 1 WHERE round > ?", number)
+            await db.run(
+                "UPDATE assignments SET verdict = 'not_needed', reason = 'rolled back', closed = ? WHERE verdict IS NULL",
+                now,
+            )
+            await append(
+                db,
+                folder.identity,
+                parent=target.id,
+                kind="rollback",
+                number=number,
+                checkpoint=target.checkpoint,
+                span=(now, now),
+            )
+        folder.status.unlink(missing_ok=True)

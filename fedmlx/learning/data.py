@@ -1,0 +1,82 @@
+"""A client's data: loading, counting, batching and holding out, in the task's way or the default one."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from fedmlx.errors import FedmlxError
+from fedmlx.learning import readers
+from fedmlx.learning.tensors import as_array
+from fedmlx.task import Task
+
+Batch = tuple[Any, ...]
+
+
+def load(task: Task, source: Any) -> Any:
+    """The data at a path, or `source` itself if it is loaded already."""
+    data, what = source, "the data"
+    if isinstance(source, str | os.PathLike):
+        path, what = Path(source), f"the data in {source}"
+        data = task.load(path) if task.load else tuple(map(as_array, readers.read(path, task.schema)))
+    arrays = columns(data)
+    if arrays and len(lengths := {len(array) for array in arrays}) > 1 and task.batches is None:
+        raise FedmlxError(f"the arrays of {what} have {' and '.join(map(str, sorted(lengths)))} rows; they must agree")
+    if not arrays and task.batches is None and task.train is None:
+        raise FedmlxError(
+            f"{what} is a {type(data).__name__}; make it a tuple or dict of arrays, or give the task a batches function"
+        )
+    return data
+
+
+def columns(data: Any) -> list[Any]:
+    """The arrays of data that is made of rows; none for any other."""
+    parts = list(data.values() if isinstance(data, Mapping) else data if isinstance(data, tuple) else [data])
+    return parts if all(isinstance(part, mx.array | np.ndarray) and part.ndim for part in parts) else []
+
+
+def size(data: Any) -> int:
+    return len(arrays[0] if (arrays := columns(data)) else data)
+
+
+def weight(task: Task, data: Any) -> int | float:
+    value = task.weight(data) if task.weight else size(data)
+    number: int | float = value.item() if isinstance(value, mx.array | np.generic) else value
+    return number
+
+
+def take(data: Any, rows: np.ndarray) -> Any:
+    """These rows of `data`, in the same kind of container."""
+    if not (arrays := columns(data)):
+        return [data[row] for row in rows.tolist()]
+    parts = [array[mx.array(rows) if isinstance(array, mx.array) else rows] for array in arrays]
+    if isinstance(data, Mapping):
+        return dict(zip(data, parts, strict=True))
+    return tuple(parts) if isinstance(data, tuple) else parts[0]
+
+
+def batches(task: Task, data: Any, batch_size: int, rng: np.random.Generator) -> Iterator[Batch]:
+    if task.batches:
+        source = task.batches(data, batch_size, rng)
+    else:
+        arrays, order = tuple(columns(data)), rng.permutation(size(data))
+        source = (take(arrays, order[start : start + batch_size]) for start in range(0, len(order), batch_size))
+    for batch in source:
+        parts = batch if isinstance(batch, tuple | list) else (batch,)
+        yield tuple(as_array(part) if isinstance(part, np.ndarray | mx.array) else part for part in parts)
+
+
+def holdout(task: Task, data: Any, fraction: float, rng: np.random.Generator) -> tuple[Any, Any]:
+    """The part to train on, which is never emptied, and the part to validate on, or None."""
+    if not fraction:
+        return data, None
+    if task.holdout:
+        return task.holdout(data, fraction, rng)
+    order = rng.permutation(size(data))
+    count = min(max(1, round(fraction * len(order))), len(order) - 1)
+    if count < 1:
+        return data, None
+    return take(data, np.sort(order[count:])), take(data, np.sort(order[:count]))

@@ -1,0 +1,183 @@
+"""The coordinator's model: where it starts, how a round moves it, and how good it is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import mlx.core as mx
+import mlx.nn as nn
+import mlx.optimizers as optim
+import numpy as np
+import safetensors.numpy
+
+from fedmlx.config import Config
+from fedmlx.errors import FedmlxError, listing
+from fedmlx.layout import SHARED, Layout, mismatches
+from fedmlx.learning import aggregation, evaluation, hardware, optimizers, roles, schedules, start, tensors
+from fedmlx.learning import data as datasets
+from fedmlx.learning.aggregation import Rule, RuleContext, Update
+from fedmlx.learning.tensors import Tensors
+from fedmlx.task import Task
+
+BASE_LIMIT = 64 * 2**20  # bytes of fixed and personal tensors that are stored, and that clients can fetch
+_MASTER, _RULE = "master/", "rule/"
+
+
+class Diverged(Exception):
+    """The step would leave the model with NaN or infinity."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """All that one round hands to the next, so that a resumed run is the same as one that never stopped."""
+
+    weights: Tensors  # as published: in the model's dtypes, with prepared tensors and the rule's shared arrays
+    training: Tensors  # float32 masters of what is published with fewer bits, optimizer state, rule state
+
+
+class GlobalModel:
+    def __init__(self, task: Task, config: Config, rule: Rule = aggregation.weighted) -> None:
+        self.task, self._config, self._rule = task, config, rule
+        self._model = roles.build(task, config.seed)
+        self._describe()
+        self._test_data: object = None
+
+    def _describe(self) -> None:
+        self.layout = roles.describe(self.task, self._model, self._config.model.personal)
+        parameters = tensors.flatten(self._model.parameters())
+        self._base = {name: parameters[name] for name in self.layout.named("fixed", "personal")}
+
+    def begin(self) -> tuple[Checkpoint, bytes]:
+        """The first checkpoint of a new run, and its base: the smallest tensors among those that never travel."""
+        start.apply(self._model, self._config.model)
+        self._describe()
+        parameters = tensors.flatten(self._model.parameters())
+        base, room = {}, BASE_LIMIT
+        for name in sorted(self._base, key=lambda name: self._base[name].nbytes):
+            if (room := room - self._base[name].nbytes) >= 0:
+                base[name] = self._base[name]
+        weights = {name: parameters[name] for name in self.layout.named("trained", "averaged")}
+        if broken := _not_finite(weights):
+            raise FedmlxError(f"the starting weights hold NaN or infinity, in {listing(broken)}")
+        return Checkpoint(weights, {}), tensors.to_bytes(base)
+
+    def resume(self, layout: Layout, base: Path) -> None:
+        """Become the model of a stored run."""
+        remedy = "Put the task back as it was, or start a new run with another --state"
+        if wrong := self.layout.differences(layout, "in the stored run"):
+            raise FedmlxError(f"the model has changed: {listing(wrong, separator='; ')}. {remedy}")
+        stored = tensors.load(base)
+
+        def changed() -> list[str]:
+            large = (name for name in layout.named("fixed") if name not in stored)
+            return [name for name in large if self.layout.tensors[name].digest != layout.tensors[name].digest]
+
+        if changed():
+            self.begin()  # they may have come from model.weights
+        if changed():
+            raise FedmlxError(f"frozen tensors have changed since the run began: {listing(changed())}. {remedy}")
+        self.layout, self._base = layout, self._base | stored
+
+    def holding(self, weights: Tensors) -> nn.Module:
+        """The whole model with these published weights, in eval mode."""
+        own = {name: value for name, value in weights.items() if not name.startswith(SHARED)}
+        tensors.assign(self._model, self._base | own)
+        self._model.eval()
+        mx.eval(self._model.state)
+        return self._model
+
+    def evaluate(self, weights: Tensors) -> dict[str, float]:
+        settings, client = self._config.evaluation, self._config.client
+        if settings.data is None:
+            return {}
+        if self._test_data is None:
+            self._test_data = datasets.load(self.task, settings.data)
+        with hardware.using("cpu" if client.device == "cpu" else "auto", client.threads):
+            mx.random.seed(self._config.seed)
+            batch_size = settings.batch_size or client.batch_size
+            return evaluation.evaluate(self.task, self.holding(weights), self._test_data, batch_size)
+
+    def prepare(self, before: Checkpoint, statistics: Sequence[Path]) -> Checkpoint:
+        """Let the task store the clients' summed statistics. Whatever it changes is published with every version."""
+        assert self.task.prepare is not None
+        totals: dict[str, np.ndarray] = {}
+        for path in statistics:
+            totals = {name: value + totals.get(name, 0) for name, value in safetensors.numpy.load_file(path).items()}
+        model = self.holding(before.weights)
+        old = tensors.flatten(model.parameters())
+        with np.errstate(all="ignore"):
+            self.task.prepare(model, totals)
+        new = tensors.flatten(model.parameters())
+        shapes = [{name: list(value.shape) for name, value in side.items()} for side in (new, old)]
+        if wrong := mismatches(shapes[0], shapes[1], "in the model as built"):
+            raise FedmlxError(f"the task's prepare must store mx.arrays of the model's own shapes: {listing(wrong)}")
+        new = {name: tensors.as_array(value).astype(old[name].dtype) for name, value in new.items()}
+        changed = {name: value for name, value in new.items() if not mx.array_equal(value, old[name])}
+        return _checked(Checkpoint(before.weights | changed, before.training))
+
+    def step(
+        self, before: Checkpoint, updates: Sequence[Update], number: int, clients: int
+    ) -> tuple[Checkpoint, dict[str, float]]:
+        """One round's move, which leaves `before` as it is. Returns the new checkpoint, and metrics of the step."""
+        context = RuleContext(
+            round=number,
+            clients=clients,
+            names=self.layout.named("trained"),
+            state={name: np.array(value) for name, value in tensors.under(_RULE, before.training).items()},
+            shared={name: np.array(value) for name, value in tensors.under(SHARED, before.weights).items()},
+        )
+        gradients = self._pseudo_gradient(updates, context)
+        with hardware.using("cpu", self._config.client.threads):  # the same bits on a Mac with or without a busy GPU
+            masters, training, metrics = self._optimized(before, gradients, number)
+            total = sum(update.examples for update in updates)
+            shares = [update.examples / total for update in updates]
+            means = aggregation.weighted_sum(updates, shares, self.layout.named("averaged"))
+            exact = masters | {name: mx.array(mean) for name, mean in means.items()}
+            weights = {name: value for name, value in before.weights.items() if not name.startswith(SHARED)}
+            weights |= {name: value.astype(weights[name].dtype) for name, value in exact.items()}
+            training |= {_MASTER + name: value for name, value in masters.items() if weights[name].dtype != mx.float32}
+            weights |= tensors.prefixed(SHARED, context.shared)
+            return _checked(Checkpoint(weights, training | tensors.prefixed(_RULE, context.state))), metrics
+
+    def _pseudo_gradient(self, updates: Sequence[Update], context: RuleContext) -> Tensors:
+        changes = self._rule(updates, context)
+        if not hasattr(changes, "items"):
+            raise FedmlxError("the aggregation rule must return a dict with a change for each of context.names")
+        gradients = {name: -tensors.as_array(change).astype(mx.float32) for name, change in changes.items()}
+        needed = {name: list(self.layout.tensors[name].shape) for name in context.names}
+        if wrong := mismatches(needed, {name: list(g.shape) for name, g in gradients.items()}, "in the rule's result"):
+            raise FedmlxError(f"the aggregation rule's result does not fit the model: {listing(wrong, separator='; ')}")
+        return gradients
+
+    def _optimized(
+        self, before: Checkpoint, gradients: Tensors, number: int
+    ) -> tuple[Tensors, Tensors, dict[str, float]]:
+        settings = schedules.spanning(self._config.server, self._config.rounds.total)
+        metrics = {}
+        if settings.clip_norm:
+            gradients, norm = optim.clip_grad_norm(gradients, settings.clip_norm)
+            metrics["server_grad_norm"] = float(norm)
+        masters = {
+            name: before.training.get(_MASTER + name, before.weights[name]).astype(mx.float32) for name in gradients
+        }
+        optimizer, prefix = optimizers.build(settings, 0.0), f"optimizer/{settings.optimizer}/"
+        # Nested, since the state's top level has keys of its own that a tensor's name could clash with.
+        optimizer.init({"tensors": masters})
+        tensors.overwrite(optimizer.state, tensors.under(prefix, before.training))
+        optimizer.learning_rate = schedules.rate(settings, number - 1)
+        stepped = optimizer.apply_gradients({"tensors": gradients}, {"tensors": masters})["tensors"]
+        return stepped, tensors.prefixed(prefix, tensors.flatten(optimizer.state)), metrics
+
+
+def _not_finite(weights: Tensors) -> list[str]:
+    """By NumPy, which is twenty times faster at it than MLX is on a CPU."""
+    floats = {name: value.astype(mx.float32) for name, value in weights.items() if tensors.floating(value)}
+    mx.eval(floats)
+    return [name for name, value in floats.items() if not np.isfinite(np.asarray(value)).all()]
+
+
+def _checked(checkpoint: Checkpoint) -> Checkpoint:
+    mx.eval(checkpoint.weights, checkpoint.training)
+    if broken := _not_finite(checkpoint.weights):
+        raise Diverged(f"together, this round's updates would leave NaN or infinity in {listing(broken)}")
+    return checkpoint

@@ -1,0 +1,163 @@
+"""Large content as sealed chunks that a receiver checks one by one, in any order.
+
+A manifest holds the SHA-256 digests of the chunks' plain text. Where there are too many for a control message, their
+list is cut into chunks too, as often as it takes. All chunks share one numbering, outermost list first, and a chunk's
+number is its nonce under the blob's own random key.
+"""
+
+import hashlib
+import os
+import struct
+from collections.abc import Callable, Iterable
+from itertools import islice
+from typing import Annotated
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from msgspec import Meta, Struct
+
+from fedmlx.protocol.limits import WINDOW
+from fedmlx.protocol.packets import CHUNK, VERSION
+
+_DIGEST = 32
+_INLINE = 64  # digests in a manifest
+_HEADER = struct.Struct("!BB16sI")
+CHUNK_OVERHEAD = _HEADER.size + 16
+
+
+class Manifest(Struct, frozen=True):
+    key: Annotated[bytes, Meta(min_length=32, max_length=32)]
+    size: Annotated[int, Meta(ge=1, le=2**41)]
+    chunk_size: Annotated[int, Meta(ge=1024, le=2**20)]
+    digests: bytes
+
+    def __post_init__(self) -> None:
+        if len(self.digests) != _DIGEST * self.count(self.levels[0]):
+            raise ValueError("the manifest's digests do not fit its size")
+
+    @property
+    def id(self) -> bytes:
+        """Derived from the key, so that nobody can claim the id of a blob that they cannot read."""
+        return hashlib.sha256(b"fedmlx blob" + self.key).digest()[:16]
+
+    @property
+    def content(self) -> str:
+        """The same for the same bytes in the same chunks, under any key."""
+        return hashlib.sha256(self.digests).hexdigest()[:32]
+
+    @property
+    def levels(self) -> list[int]:
+        """The size of each list of digests, outermost first, and last of the content."""
+        sizes = [self.size]
+        while self.count(sizes[0]) > _INLINE:
+            sizes.insert(0, _DIGEST * self.count(sizes[0]))
+        return sizes
+
+    @property
+    def chunks(self) -> int:
+        return sum(map(self.count, self.levels))
+
+    def count(self, size: int) -> int:
+        return -(-size // self.chunk_size)
+
+
+def chunk_digests(chunks: Iterable[bytes]) -> bytes:
+    return b"".join(hashlib.sha256(chunk).digest() for chunk in chunks)
+
+
+def chunk_address(packet: bytes) -> bytes | None:
+    """The id of the blob that a chunk claims to belong to."""
+    return packet[2:18] if len(packet) > CHUNK_OVERHEAD else None
+
+
+class Source:
+    """The sending side of a blob. `read(offset, length)` must always give the same content."""
+
+    def __init__(self, read: Callable[[int, int], bytes], size: int, chunk_size: int) -> None:
+        self._read = read
+        self._lists: list[bytes] = []
+        digests = chunk_digests(read(offset, chunk_size) for offset in range(0, size, chunk_size))
+        while len(digests) > _INLINE * _DIGEST:
+            pieces = [digests[offset : offset + chunk_size] for offset in range(0, len(digests), chunk_size)]
+            self._lists[:0] = pieces
+            digests = chunk_digests(pieces)
+        self.manifest = Manifest(os.urandom(32), size, chunk_size, digests)
+        self.id, self.chunks = self.manifest.id, self.manifest.chunks
+        self._cipher = AESGCM(self.manifest.key)
+
+    @classmethod
+    def of(cls, content: bytes, chunk_size: int) -> "Source":
+        return cls(lambda offset, length: content[offset : offset + length], len(content), chunk_size)
+
+    def packet(self, number: int) -> bytes:
+        size, position = self.manifest.chunk_size, number - len(self._lists)
+        plain = self._lists[number] if position < 0 else self._read(position * size, size)
+        header = _HEADER.pack(VERSION, CHUNK, self.id, number)
+        return header + self._cipher.encrypt(number.to_bytes(12), plain, header)
+
+
+class Assembly:
+    """The receiving side of a blob: what to ask for next, and whether a chunk is the one that was signed.
+
+    `on_disk` holds the chunk digests of what an interrupted transfer left. Chunks that match are not asked for again.
+    """
+
+    def __init__(self, manifest: Manifest, on_disk: bytes = b"") -> None:
+        self._manifest, self._on_disk = manifest, on_disk
+        self._cipher = AESGCM(manifest.key)
+        self._levels = manifest.levels
+        self._first = 0
+        self._asked: set[int] = set()
+        self._enter(manifest.digests)
+
+    def _enter(self, digests: bytes) -> None:
+        """Start on the next level, whose chunks have these digests."""
+        self._size = self._levels.pop(0)
+        self._list = bytearray(self._size if self._levels else 0)
+        held = b"" if self._levels else self._on_disk
+        self._missing = {
+            self._first + offset // _DIGEST: digests[offset : offset + _DIGEST]
+            for offset in range(0, len(digests), _DIGEST)
+            if digests[offset : offset + _DIGEST] != held[offset : offset + _DIGEST]
+        }
+
+    @property
+    def complete(self) -> bool:
+        return not self._missing
+
+    def wanted(self, *, again: bool = False) -> list[int]:
+        """The chunks to ask for now: more once half the window is free or, `again`, all that are overdue."""
+        if again:
+            self._asked.clear()
+        if len(self._asked) > WINDOW // 2:
+            return []
+        numbers = list(islice((n for n in self._missing if n not in self._asked), WINDOW - len(self._asked)))
+        self._asked.update(numbers)
+        return numbers
+
+    def accept(self, packet: bytes, write: Callable[[int, bytes], object]) -> bool:
+        """Take in a chunk if it is genuine and new. Content goes to `write(offset, bytes)`."""
+        number = _HEADER.unpack_from(packet)[3]
+        if number not in self._missing:
+            return False
+        try:
+            plain = self._cipher.decrypt(
+                number.to_bytes(12), memoryview(packet)[_HEADER.size :], packet[: _HEADER.size]
+            )
+        except InvalidTag:
+            return False
+        offset = (number - self._first) * self._manifest.chunk_size
+        fits = len(plain) == min(self._manifest.chunk_size, self._size - offset)
+        # Other members hold a model's key too, so only the signed digest vouches for a chunk.
+        if not fits or hashlib.sha256(plain).digest() != self._missing[number]:
+            return False
+        if self._levels:
+            self._list[offset : offset + len(plain)] = plain
+        else:
+            write(offset, plain)
+        del self._missing[number]
+        self._asked.discard(number)
+        if self._levels and not self._missing:
+            self._first += self._manifest.count(self._size)
+            self._enter(bytes(self._list))
+        return True

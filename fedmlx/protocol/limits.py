@@ -1,0 +1,33 @@
+"""Every bound on what a peer may send or cost. docs/limits.md lists them for users."""
+
+MAX_MESSAGE = 32 * 1024  # bytes in the body of a control message
+MAX_PACKET = 2 * 2**20  # bytes in anything that is worth a look
+MAX_EXAMPLES = 10**9
+MAX_METRICS = 64
+MAX_METRIC_NAME = 64
+MAX_AWAITED = 64  # verdicts asked for in one heartbeat
+MAX_STATISTICS = 16 * 2**20  # bytes
+
+WINDOW = 8  # chunks that a receiver asks for ahead
+UPLOADS = 16  # at a time, so that the fleet's credit of 128 chunks stays far below a broker's queue of 1,000
+MISSED_HEARTBEATS = 6  # before a peer counts as gone
+
+
+class Allowance:
+    """A token bucket that work can top up, since a fast round needs more messages than the clock alone would allow."""
+
+    def __init__(self, per_second: float, burst: float) -> None:
+        self._per_second, self._burst = per_second, burst
+        self._left, self._at = burst, 0.0
+
+    def spend(self, amount: float, now: float) -> bool:
+        refilled = min(self._burst, self._left + (now - self._at) * self._per_second)
+        self._left, self._at = max(self._left, refilled), now
+        if self._left < amount:
+            return False
+        self._left -= amount
+        return True
+
+    def grant(self, amount: float) -> None:
+        """Make sure of `amount` on top of the burst. Grants do not pile up."""
+        self._left = max(self._left, self._burst + amount)

@@ -1,0 +1,145 @@
+"""The control messages. docs/protocol.md shows how they fit together.
+
+Each states how things stand rather than what has changed, so that a lost one is mended by the next, and a repeated one
+does no harm. Readers ignore fields that they do not know, which is how later releases add some.
+"""
+
+from typing import Annotated, Any, Literal, TypeAlias
+
+from msgspec import Meta, Struct
+
+from fedmlx.layout import Job, Layout
+from fedmlx.protocol.blobs import Manifest
+from fedmlx.protocol.keys import KEYS_SIZE
+from fedmlx.protocol.limits import MAX_AWAITED, MAX_METRICS, WINDOW
+
+Token: TypeAlias = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+Nonce: TypeAlias = Annotated[bytes, Meta(min_length=16, max_length=16)]
+Outcome: TypeAlias = Literal["held", "accepted", "not_needed", "refused"]
+
+
+class Value(Struct, frozen=True, omit_defaults=True):
+    """A message, or a part of one."""
+
+
+class Profile(Value, frozen=True):
+    """What a client needs to build the task and compare models. It travels as a blob, since a layout can be long."""
+
+    seed: int
+    options: dict[str, Any]
+    personal: list[str]
+    validation: float
+    layout: Layout
+    base_names: list[str]  # the fixed and personal tensors that can be fetched
+
+
+class Release(Value, frozen=True):
+    """A version of the model, and the key to it."""
+
+    version: int
+    round: int
+    blob: Manifest
+
+
+class Assignment(Value, frozen=True):
+    token: Token
+    job: Job
+    round: int
+    seed: int
+    settings: dict[str, Any]
+    model: Release
+    broadcast: bool = False
+
+
+class Verdict(Value, frozen=True):
+    outcome: Outcome  # all but "held" are final
+    reason: str = ""
+
+
+class Hello(Value, frozen=True):
+    """A client asks for a session, and to join if it has not yet."""
+
+    name: str
+    keys: Annotated[bytes, Meta(min_length=KEYS_SIZE, max_length=KEYS_SIZE)]
+    invite: str
+    proof: bytes
+    hardware: str = ""
+
+
+class Welcome(Value, frozen=True):
+    challenge: Nonce
+    heartbeat: Annotated[float, Meta(gt=0)]
+    profile: Manifest
+    base: Manifest | None = None
+
+
+class Rejection(Value, frozen=True):
+    """The client may not join, or is a member no longer."""
+
+    reason: str
+
+
+class Expired(Value, frozen=True):
+    """The coordinator does not know this session, as after a restart."""
+
+
+class Heartbeat(Value, frozen=True):
+    ready: str | None = None  # the content id of the profile that the client has matched
+    awaiting: Annotated[list[Token], Meta(max_length=MAX_AWAITED)] = []
+    activity: Literal["idle", "preparing", "fetching", "training", "uploading", "finished"] = "idle"
+    progress: Annotated[dict[str, float], Meta(max_length=MAX_METRICS)] = {}
+    follow: bool = False  # wants each new version, assigned or not
+
+
+class Orders(Value, frozen=True):
+    """The answer to every heartbeat, and sent unasked when it changes."""
+
+    assignment: Assignment | None = None
+    verdicts: dict[Token, Verdict] = {}
+    latest: Release | None = None
+    finished: bool = False
+
+
+class Update(Value, frozen=True):
+    """The answer to an assignment. Its fields are loose here, so that a bad value can be refused by name."""
+
+    token: Token
+    version: int
+    examples: int | float
+    metrics: dict[str, float] = {}
+    validation_examples: int | float = 0
+    validation: dict[str, float] = {}
+    blob: Manifest | None = None
+
+
+class Failure(Value, frozen=True):
+    token: Token
+    error: str
+
+
+class Want(Value, frozen=True):
+    """Credit for these chunks or, with `again`, word that they never came."""
+
+    blob: bytes
+    chunks: Annotated[list[Annotated[int, Meta(ge=0)]], Meta(min_length=1, max_length=WINDOW)]
+    again: bool = False
+
+
+class Goodbye(Value, frozen=True):
+    """The client is leaving."""
+
+
+Message: TypeAlias = Hello | Welcome | Rejection | Expired | Heartbeat | Orders | Update | Failure | Want | Goodbye
+
+KINDS: dict[type[Message], int] = {
+    Hello: 16,
+    Welcome: 17,
+    Rejection: 18,
+    Expired: 19,
+    Heartbeat: 20,
+    Orders: 21,
+    Update: 22,
+    Failure: 23,
+    Want: 24,
+    Goodbye: 25,
+}

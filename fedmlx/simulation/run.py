@@ -1,0 +1,132 @@
+"""A whole federation in one process: the real coordinator and agents, over memory, in virtual time."""
+
+import asyncio
+import os
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from fedmlx import files
+from fedmlx.client.home import Home
+from fedmlx.client.worker import Worker
+from fedmlx.concurrency import race
+from fedmlx.config import Config
+from fedmlx.coordinator import membership
+from fedmlx.coordinator.api import Result, Run, checked, open_run
+from fedmlx.coordinator.events import Close, Commit, Effect
+from fedmlx.coordinator.folder import StateFolder
+from fedmlx.errors import FedmlxError
+from fedmlx.learning.learner import Learner
+from fedmlx.learning.thread import compute, settle
+from fedmlx.protocol.invites import BrokerAccess
+from fedmlx.simulation import faults, shards
+from fedmlx.simulation.clock import VirtualLoop
+from fedmlx.task import TaskSource
+from fedmlx.text import client_name
+
+_REFUSALS_BEFORE_GIVING_UP = 3
+
+
+async def simulate(
+    task: TaskSource,
+    shards: Mapping[str, Any] | None = None,
+    config: Mapping[str, Any] | Config | None = None,
+    *,
+    state: str | os.PathLike[str] | None = None,
+) -> Result:
+    """Run a federation to its end, with no broker. An error in the task is raised.
+
+    Args:
+        task: A `Task`, or a function from the `[options]` table to one.
+        shards: Each client's name, with a path or loaded data. By default, as `[simulation]` describes them.
+        config: A dict shaped like `fedmlx.toml`. It needs a `rounds.total`, or an `evaluation.patience`.
+        state: A folder in which to keep the run. A simulation that is there already is resumed.
+
+    Example:
+        >>> result = await simulate(task, {"a": (xa, ya), "b": (xb, yb)}, {"rounds": {"total": 20}})
+        >>> result.model(x), result.history[-1]["metrics"]
+    """
+    settings = checked(config)
+    if settings.rounds.total is None and settings.evaluation.patience is None:
+        raise FedmlxError('this simulation would never return; give its config a {"rounds": {"total": N}}')
+    if not isinstance(shards, Mapping | None):
+        raise FedmlxError(f"shards is a {type(shards).__name__}; it must be a dict from each client's name to its data")
+    settle(task, shards, settings)
+    with tempfile.TemporaryDirectory(prefix="fedmlx-") as scratch:
+        return await in_virtual_time(task, shards, settings, Path(state or scratch))
+
+
+async def in_virtual_time(task: TaskSource, data: Mapping[str, Any] | None, config: Config, state: Path) -> Result:
+    """Run on a thread of its own, which leaves the caller's loop free, and able to cancel."""
+    loop = VirtualLoop()
+    main = loop.create_task(_federate(task, data, config, state))
+
+    def run() -> Result:
+        try:
+            return loop.run_until_complete(main)
+        finally:
+            loop.run_until_complete(loop.shutdown_asyncgens())
+            loop.close()
+
+    thread = asyncio.ensure_future(asyncio.to_thread(run))
+    try:
+        return await asyncio.shield(thread)
+    except asyncio.CancelledError:
+        loop.call_soon_threadsafe(main.cancel)
+        with suppress(asyncio.CancelledError):
+            await thread
+        raise
+
+
+async def _federate(task: TaskSource, data: Mapping[str, Any] | None, config: Config, state: Path) -> Result:
+    homes = state / "simulated"
+    if (state / "fedmlx.db").exists() and not homes.is_dir():
+        raise FedmlxError(f"{state} holds a real run, which a simulation never touches; give another --state")
+    files.private_folder(state)
+    files.private_folder(homes)
+    loop, epoch = asyncio.get_running_loop(), time.time()
+    wall = (lambda: epoch + loop.time()) if faults.timed(config) else time.time
+    async with open_run(task, config, StateFolder(state, durable=False), wall) as run:
+        data = await compute(shards.from_config, run.ledger.model.task, config) if data is None else data
+        return await _with_fleet(run, {client_name(str(name)): shard for name, shard in data.items()}, homes)
+
+
+async def _with_fleet(run: Run, data: Mapping[str, Any], homes: Path) -> Result:
+    rounds, task = run.config.rounds, run.ledger.model.task
+    key, needed = ("start_with", rounds.start_with) if rounds.start_with else ("min_clients", rounds.min_clients)
+    if len(data) < needed:
+        raise FedmlxError(f"rounds.{key} is {needed}, but the simulation has only {len(data)} clients")
+    # Every client takes part from round 1, whatever the order in which they happen to join.
+    config = replace(run.config, rounds=replace(rounds, start_with=rounds.start_with or len(data)))
+    broker, learners = faults.faulty_broker(config), dict[str, Learner]()
+    invite = await membership.invite(run.store, BrokerAccess("memory"), len(data), 10**9)
+    workers = []
+    for name, shard in sorted(data.items()):
+        home, link = Home(homes / name, durable=False), broker.link()
+        files.private_folder(home.outbox)
+        training = faults.SimulatedTraining(config, link, name, task, shard, learners)
+        await training.check(None)
+        workers.append(Worker(home, home.card(invite, name), link, training, hardware="simulated", strict=True))
+    refused: Counter[str] = Counter()
+
+    def give_up_if_stuck(effect: Effect) -> None:
+        """A real coordinator would wait for someone to mend the clients."""
+        if isinstance(effect, Commit):
+            refused.clear()
+        elif isinstance(effect, Close) and effect.outcome == "refused":
+            refused[effect.ticket.client] += 1
+            if sum(count < _REFUSALS_BEFORE_GIVING_UP for count in map(refused.__getitem__, data)) < rounds.min_clients:
+                raise FedmlxError(
+                    f"round {effect.ticket.stage.round} cannot get rounds.min_clients = {rounds.min_clients} updates; "
+                    f"{effect.ticket.client}'s is refused: {effect.reason}"
+                )
+
+    async with run.daemon(broker.link(), config, give_up_if_stuck) as daemon:
+        await race(daemon.run(stay=False), *(worker.run(stay=True) for worker in workers))
+    return await run.result()

@@ -1,0 +1,44 @@
+"""The simulated clients' data, as `[simulation]` describes it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedmlx.config import Config
+from fedmlx.errors import FedmlxError
+from fedmlx.learning import data as datasets
+from fedmlx.learning import readers, splits
+from fedmlx.task import Task
+
+
+def from_config(task: Task, config: Config) -> Mapping[str, Any]:
+    settings = config.simulation
+    if bool(settings.shards) == (settings.data is not None):
+        raise FedmlxError("a simulation needs either simulation.shards, or simulation.data with simulation.clients")
+    if settings.data is None:
+        named = {Path(path).stem: path for path in settings.shards}
+        if len(named) < len(settings.shards):
+            raise FedmlxError("two of simulation.shards have the same stem, which names the client; rename one")
+        return named
+    data = datasets.load(task, settings.data)
+    kind, _, column = settings.split.partition(":")
+    if kind == "column":
+        values = readers.column(Path(settings.data), task.schema, column)
+        if len(values) != datasets.size(data):
+            raise FedmlxError(
+                f"the task's load does not keep the rows of {settings.data}, so it cannot be split by {column}"
+            )
+        return {value: datasets.take(data, rows) for value, rows in splits.by_value(values).items()}
+    if settings.clients is None:
+        raise FedmlxError("simulation.data needs simulation.clients, the number of clients to deal it out to")
+
+    def labels() -> np.ndarray:
+        if len(arrays := datasets.columns(data)) < 2:
+            raise FedmlxError(f'simulation.split is {settings.split!r}, which needs data with labels; try "iid"')
+        return np.asarray(arrays[-1])
+
+    parts = splits.deal(settings.split, datasets.size(data), labels, settings.clients, config.seed)
+    digits = len(str(len(parts) - 1))
+    return {f"client-{index:0{digits}}": datasets.take(data, rows) for index, rows in enumerate(parts)}

@@ -1,0 +1,137 @@
+"""The broker inside the coordinator: amqtt, behind sockets that fedmlx holds so that it can bound them."""
+
+import asyncio
+import hmac
+import logging
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from amqtt.adapters import StreamReaderAdapter, StreamWriterAdapter
+from amqtt.broker import Broker
+from amqtt.plugins.base import BaseAuthPlugin
+from amqtt.session import Session
+
+from fedmlx.concurrency import stop
+from fedmlx.config.addresses import Address
+from fedmlx.errors import FedmlxError
+from fedmlx.protocol.limits import MAX_PACKET, UPLOADS, WINDOW
+from fedmlx.transport.mqtt import KEEP_ALIVE
+
+
+class Login(BaseAuthPlugin):
+    @dataclass
+    class Config:
+        username: str = ""
+        password: str = ""
+
+    async def authenticate(self, *, session: Session) -> bool:
+        password = str(self._get_config_option("password"))
+        matches = hmac.compare_digest((session.password or "").encode(), password.encode())
+        return matches and session.username == self._get_config_option("username")
+
+
+class _Broker(Broker):
+    async def retain_message(self, *args: Any, **kwargs: Any) -> None:
+        """fedmlx retains nothing, so whatever asks to be retained is junk that would be kept for ever."""
+
+
+class _Reader(StreamReaderAdapter):
+    """Ends a connection that announces an oversized packet, or falls silent: amqtt does not enforce keep-alive."""
+
+    def __init__(self, reader: asyncio.StreamReader, transport: asyncio.WriteTransport, silence: float) -> None:
+        super().__init__(reader)
+        self._transport, self._silence = transport, silence
+        self._loop = asyncio.get_running_loop()
+        self._heard = self._loop.time()
+
+    async def read(self, n: int = -1) -> bytes:
+        if not 0 <= n <= MAX_PACKET:
+            self._transport.abort()
+            raise asyncio.IncompleteReadError(b"", n)
+        data = await super().read(n)
+        self._heard = self._loop.time()
+        return data
+
+    async def evict_when_silent(self) -> None:
+        while (left := self._heard + self._silence - self._loop.time()) > 0:
+            await asyncio.sleep(left)
+        self._transport.abort()
+
+
+class _Writer(StreamWriterAdapter):
+    """Ends a connection whose backlog passes a bound: amqtt would queue for a sleeping laptop without limit."""
+
+    def __init__(self, writer: asyncio.StreamWriter, backlog: int) -> None:
+        super().__init__(writer)
+        self._transport, self._backlog = writer.transport, backlog
+
+    def write(self, data: bytes) -> None:
+        if self._transport.get_write_buffer_size() > self._backlog:
+            self._transport.abort()
+        if not self._transport.is_closing():
+            self._transport.write(data)
+
+    async def drain(self) -> None:
+        """Never waits, so that the whole backlog lies in the socket's buffer, where it can be measured."""
+
+    async def close(self) -> None:
+        if self._transport.get_write_buffer_size():
+            self._transport.abort()
+        self._transport.close()
+
+
+@asynccontextmanager
+async def embedded_broker(
+    address: Address, username: str, password: str, chunk_size: int, silence: float = 2.5 * KEEP_ALIVE
+) -> AsyncIterator[int]:
+    """Run a broker that asks for this login. Yields its port."""
+    for library in ("amqtt", "transitions"):
+        logging.getLogger(library).setLevel(logging.CRITICAL + 1)  # a stranger could fill the log through them
+    broker = _Broker(
+        {
+            "listeners": {"default": {"type": "external"}},
+            "session_expiry_interval": 1,
+            "plugins": {f"{__name__}.Login": {"username": username, "password": password}},
+        }
+    )
+    connections: dict[asyncio.Task[None], asyncio.WriteTransport] = {}
+    backlog = max(2 * UPLOADS * WINDOW * chunk_size, 2 * MAX_PACKET)  # twice the most that a healthy peer has asked for
+
+    async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        source = _Reader(reader, writer.transport, silence)
+        watch = asyncio.create_task(source.evict_when_silent())
+        try:
+            with suppress(Exception):  # whatever a peer sends costs it its own connection, and nothing more
+                await broker.external_connected(source, _Writer(writer, backlog), "default")
+        finally:
+            watch.cancel()
+            writer.transport.abort()
+
+    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        task = asyncio.create_task(serve(reader, writer))
+        connections[task] = writer.transport
+        task.add_done_callback(connections.pop)
+
+    try:
+        server = await asyncio.start_server(accept, address.host, address.port, backlog=1024, start_serving=False)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+        raise FedmlxError(
+            f"the embedded broker cannot listen on {address.host}:{address.port}: {cause}. Choose another address "
+            "with --set broker.listen=HOST:PORT, or use a running broker by giving broker.url and no broker.listen"
+        ) from None
+    await broker.start()
+    try:
+        await server.start_serving()
+        yield server.sockets[0].getsockname()[1]
+    finally:
+        server.close()
+        for transport in connections.values():
+            transport.abort()
+        if connections:
+            await asyncio.wait(connections, timeout=1)
+        await stop(*connections)
+        await broker.shutdown()

@@ -1,0 +1,64 @@
+"""What the coordinator and the agent ask of a transport."""
+
+import asyncio
+from collections import deque
+from enum import Enum
+from typing import Protocol
+
+from fedmlx.protocol.limits import MAX_PACKET
+
+_INBOX_BYTES = 64 * 2**20
+_PACKET_COST = 1024  # so that a flood of tiny packets is bounded too
+
+
+class Status(Enum):
+    UP = "up"  # connected, and subscribed
+    DOWN = "down"
+
+
+class Inbox:
+    """Packets and changes of status, in order. When it is full, packets are dropped, as a broker would."""
+
+    def __init__(self) -> None:
+        self._items: deque[bytes | Status] = deque()
+        self._bytes = 0
+        self._filled = asyncio.Event()
+
+    def put(self, item: bytes | Status) -> None:
+        if isinstance(item, bytes):
+            if len(item) > MAX_PACKET or self._bytes > _INBOX_BYTES:
+                return
+            self._bytes += len(item) + _PACKET_COST
+        self._items.append(item)
+        self._filled.set()
+
+    async def get(self) -> bytes | Status:
+        while not self._items:
+            self._filled.clear()
+            await self._filled.wait()
+        item = self._items.popleft()
+        if isinstance(item, bytes):
+            self._bytes -= len(item) + _PACKET_COST
+        return item
+
+
+class Link(Protocol):
+    """A connection to a broker that mends itself. Any packet may be lost, and is while the link is down.
+
+    Calls take effect in the order in which they are made, so a subscription stands before a later packet leaves.
+    """
+
+    inbox: Inbox
+
+    async def run(self, will: tuple[str, bytes] | None = None) -> None:
+        """Stay connected until cancelled. The broker publishes `will`, a topic and a packet, if the link breaks."""
+
+    def subscribe(self, topic: str) -> None:
+        """The subscription outlasts reconnections."""
+
+    def unsubscribe(self, topic: str) -> None: ...
+
+    def publish(self, topic: str, packet: bytes) -> None: ...
+
+    async def flush(self) -> None:
+        """Wait until all that was published has left, or is lost."""
