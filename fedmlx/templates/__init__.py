@@ -8,13 +8,16 @@ from pathlib import Path
 
 from fedmlx import files
 from fedmlx.errors import FedmlxError, listing, suggest
-from fedmlx.templates import uci_digits
+from fedmlx.templates import patients, sentences, uci_digits
 
 _HALVES = {"a": range(5), "b": range(5, 10)}
 
 # What fills each template's `data` folder.
 SAMPLES: dict[str, Callable[[Path], None]] = {
     "digits": partial(uci_digits.write, clients=_HALVES),
+    "table": patients.write,
+    "cnn": partial(uci_digits.write, clients=_HALVES, shape=(8, 8, 1)),
+    "moe": sentences.write,
 }
 
 
