@@ -31,13 +31,14 @@ def extras(model):
 def train(model, data, context):
     """On a client. `context.shared` holds c and `context.state` holds cᵢ."""
     rate, steps, batch_size = (context.settings[key] for key in ("learning_rate", "steps", "batch_size"))
-    x = y = weights(model)
+    inputs, targets = map(mx.array, data)
+    x = y = weights(model)  # as in the paper: the weights received, and this client's as they move
     c = {name: context.shared.get(name, 0) for name in x}
     c_i = {name: context.state.get(name, 0) for name in x}
     losses = 0
     for step in range(1, steps + 1):
-        rows = mx.array(context.rng.permutation(len(data[0]))[:batch_size])
-        value, gradients = nn.value_and_grad(model, loss)(model, *(array[rows] for array in data))
+        rows = mx.array(context.rng.permutation(len(inputs))[:batch_size])
+        value, gradients = nn.value_and_grad(model, loss)(model, inputs[rows], targets[rows])
         y = {name: y[name] - rate * (g - c_i[name] + c[name]) for name, g in tree_flatten(gradients)}
         model.update(tree_unflatten(y))
         losses += value

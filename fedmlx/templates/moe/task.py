@@ -8,7 +8,11 @@ import mlx.nn as nn
 
 from fedmlx import FedmlxError, Schema, Task
 
-DEFAULTS = {"experts": 4, "experts_per_token": 2, "width": 32, "heads": 2, "layers": 2, "sequence": 32, "balance": 0.01}
+DEFAULTS = {"experts": 4, "experts_per_token": 2, "width": 64, "heads": 2, "layers": 2, "sequence": 32, "balance": 0.01}
+
+
+def feed_forward(width):
+    return nn.Sequential(nn.Linear(width, width, bias=False), nn.ReLU(), nn.Linear(width, width, bias=False))
 
 
 class Mixture(nn.Module):
@@ -19,9 +23,7 @@ class Mixture(nn.Module):
         width, count = options["width"], options["experts"]
         self.per_token = options["experts_per_token"]
         self.router = nn.Linear(width, count, bias=False)
-        self.experts = [
-            nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width)) for _ in range(count)
-        ]
+        self.experts = [feed_forward(width) for _ in range(count)]
 
     def __call__(self, x):
         probabilities = mx.softmax(self.router(x), axis=-1)
