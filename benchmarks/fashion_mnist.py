@@ -99,7 +99,7 @@ def table(bench: Bench, splits: list[str]) -> None:
     print("split          server  seed  best    reference  80% at round")
     for split in splits or REFERENCE:
         for server, reference in zip(("adam", "sgd"), REFERENCE[split], strict=True):
-            for seed in range(3 if split.startswith("dirichlet") else 1):
+            for seed in range(3):
                 config = {
                     "seed": seed,
                     "rounds": {"total": 100, "max_clients": 10},
@@ -108,9 +108,9 @@ def table(bench: Bench, splits: list[str]) -> None:
                     "simulation": {"clients": 100, "split": split},
                 }
                 history = bench.run(mlp, config)
-                best, first = max(map(accuracy, history)), reaching(history, 80)
+                best, first = max(map(accuracy, history)), (reaching(history, 80) or {}).get("round", "-")
                 print(
-                    f"{split:14} {server:7} {seed:<5} {best:.1f}%   {reference:.1f}%      {first['round'] if first else '-'}",
+                    f"{split:14} {server:7} {seed:<5} {best:.1f}%   {reference:.1f}%      {first}",
                     flush=True,
                 )
 

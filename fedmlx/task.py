@@ -36,6 +36,12 @@ class Schema:
     image: tuple[int, int, int] | None = None
     sequence: int | None = None
 
+    def read(self, path: str | Path) -> tuple[np.ndarray, ...]:
+        """The arrays that the default loader makes of a file or folder, for a script or a task's own `load`."""
+        from fedmlx.learning import readers
+
+        return readers.read(Path(path), self)
+
 
 @dataclass(kw_only=True)
 class Context:

@@ -169,6 +169,7 @@ class Daemon:
     async def _react(self, event: Event) -> float:
         """Carry an event through to its last consequence. Returns the time that the rounds last saw."""
         told: set[str] = set()
+        before = self._rounds.stage
         while True:
             effects = self._rounds.handle(event, now := self._clock())
             commit = effects.pop() if effects and isinstance(effects[-1], Commit) else None
@@ -179,6 +180,11 @@ class Daemon:
             if isinstance(event, Committed):
                 told |= await self._committed(commit)
         self._announce(told)
+        if self._rounds.stage != before:
+            await self._ledger.prune()
+        if self._desk.finished and not self.finished.is_set():
+            self.finished.set()
+            self.write_status()
         return now
 
     async def _carry_out(self, effects: Sequence[Effect]) -> set[str]:
@@ -245,9 +251,6 @@ class Daemon:
                     told.add(name)
         for name in sorted(told):
             desk.tell(name)
-        if desk.finished and not self.finished.is_set():
-            self.finished.set()
-            self.write_status()
 
     async def _find_revoked(self) -> None:
         async with self._store.reading() as db:

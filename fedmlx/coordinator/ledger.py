@@ -152,11 +152,13 @@ class Ledger:
                 await self._pool_validation(db, {row["version"] for row in rows})
                 version = await versions.by_id(db, version.id)
             self.head, self.checkpoint = version, after
-            following = await self._stage(db)
+            return Committed(await self._stage(db))
+
+    async def prune(self) -> None:
+        async with self._store.writing() as db:
             staying = await versions.prune(db, self._config)
         paths = {path(number) for number in staying for path in (self._folder.weights, self._folder.training)}
         await asyncio.to_thread(files.sweep, self._folder.checkpoints, paths)
-        return Committed(following)
 
     def _odd_statistics(self, rows: Sequence[sqlite3.Row]) -> tuple[Refused, ...]:
         """Nothing declares the shapes of statistics, so those of most clients are taken to be right."""

@@ -160,7 +160,8 @@ async def rollback(store: Store, number: int) -> None:
             target.check(folder)
             await db.run("UPDATE versions SET abandoned = 1 WHERE round > ?", number)
             await db.run(
-                "UPDATE assignments SET verdict = 'not_needed', reason = 'rolled back', closed = ? WHERE verdict IS NULL",
+                "UPDATE assignments SET verdict = 'not_needed', reason = 'rolled back', closed = ? "
+                "WHERE verdict IS NULL",
                 now,
             )
             await append(

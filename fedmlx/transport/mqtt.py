@@ -135,6 +135,8 @@ class MqttLink:
             client.timeout = 1
             with suppress(aiomqtt.MqttError):
                 await client.__aexit__(None, None, None)
+            # If the broker hung up just as we did, aiomqtt leaves an error unread, which asyncio would print.
+            client._disconnected.add_done_callback(lambda future: future.cancelled() or future.exception())
 
     def _client(self, will: tuple[str, bytes] | None) -> aiomqtt.Client:
         arrived = self._arrived

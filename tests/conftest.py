@@ -1,0 +1,44 @@
+import pytest
+from hypothesis import settings
+
+from tests.support.mosquitto import Mosquitto
+from tests.support.processes import Processes
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="run the long forms of the crash and fault tests")
+
+
+@pytest.fixture
+def thorough(request):
+    return request.config.getoption("--thorough")
+
+
+@pytest.fixture(autouse=True)
+def private_data_folder(tmp_path, monkeypatch):
+    """No test may leave a client's home in the developer's own data folder."""
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "user-data"))
+
+
+@pytest.fixture
+def mosquitto(tmp_path):
+    """`mosquitto(*lines, **options)` starts a real broker on loopback."""
+    started = []
+
+    def start(*lines, **options):
+        started.append(Mosquitto(tmp_path / f"mosquitto-{len(started)}", lines, **options))
+        started[-1].start()
+        return started[-1]
+
+    yield start
+    for broker in started:
+        broker.kill()
+
+
+@pytest.fixture
+def processes(tmp_path):
+    with Processes(tmp_path) as running:
+        yield running

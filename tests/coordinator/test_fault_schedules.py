@@ -1,0 +1,154 @@
+"""The state machine under seeded schedules of every fault, against a model of the database and the fleet."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+from itertools import count
+
+from fedmlx.config import parse
+from fedmlx.coordinator.events import (
+    Aborted,
+    Assign,
+    Close,
+    Commit,
+    Committed,
+    Delivered,
+    Gone,
+    Hold,
+    Link,
+    Online,
+    Refused,
+    Revoked,
+    Stage,
+    Tick,
+)
+from fedmlx.coordinator.rounds import Rounds
+
+TOTAL = 6
+
+
+class Crash(Exception):
+    pass
+
+
+class World:
+    def __init__(self, seed):
+        rng = self.rng = random.Random(seed)
+        fewest = rng.randint(1, 3)
+        rounds = {
+            "min_clients": fewest,
+            "max_clients": fewest + rng.randint(0, 3),
+            "spare_clients": rng.randint(0, 2),
+            "timeout": 50,
+        }
+        mode = {
+            "mode": rng.choice(["sync", "buffered"]),
+            "buffer": rng.randint(1, 5),
+            "max_staleness": rng.randint(0, 3),
+        }
+        self.config = parse({"seed": seed, "rounds": rounds, "aggregation": mode})
+        self.clients = [f"c{n}" for n in range(fewest + rng.randint(0, 4))]
+        self.tokens, self.now, self.stormy = map(str, count()), 0.0, True
+        # What is durable, and so survives a crash.
+        self.stage, self.tickets, self.verdicts, self.expected, self.commits = Stage(0, 1, "train"), {}, {}, set(), []
+        self.restart()
+
+    def restart(self):
+        undecided = [replace(t, deadline=self.now + 50) for t in self.tickets.values() if t.token not in self.verdicts]
+        self.rounds = Rounds(self.config, self.stage, undecided, self.expected, self.tokens.__next__, self.now)
+
+    def maybe_crash(self):
+        if self.stormy and self.rng.random() < 0.03:
+            raise Crash
+
+    def decide(self, token, verdict):
+        assert token not in self.verdicts, "an assignment got two verdicts"
+        self.verdicts[token] = verdict
+
+    def feed(self, event):
+        while event:
+            effects, event = self.rounds.handle(event, self.now), None
+            self.maybe_crash()
+            self.expected = self.rounds.expected
+            for effect in effects:
+                match effect:
+                    case Assign(tickets):
+                        assert all(t.stage == self.stage for t in tickets), (
+                            "a version was announced before it was durable"
+                        )
+                        assert not self.tickets.keys() & {t.token for t in tickets}
+                        self.tickets |= {t.token: t for t in tickets}
+                    case Hold(ticket):
+                        assert not self.tickets[ticket.token].held
+                        self.tickets[ticket.token] = ticket
+                    case Close(ticket, outcome):
+                        self.decide(ticket.token, outcome)
+                    case Commit():
+                        event = self.commit(effect)
+            self.maybe_crash()
+        working = Counter(t.client for t in self.rounds.tickets.values() if not t.held)
+        assert max(working.values(), default=0) <= 1, "a client has two assignments at once"
+
+    def commit(self, commit):
+        self.maybe_crash()
+        if self.stormy and self.rng.random() < 0.1:
+            return Aborted((Refused(self.rng.choice(commit.tickets).token, "revoked"),))
+        settings, fewest = self.config.aggregation, self.config.rounds.min_clients
+        buffered = settings.mode == "buffered"
+        assert commit.stage == self.stage
+        assert len({t.client for t in commit.tickets}) >= (min(fewest, settings.buffer) if buffered else fewest)
+        for ticket in commit.tickets:
+            assert self.tickets[ticket.token].held
+            assert self.stage.round - ticket.stage.round <= (settings.max_staleness if buffered else 0)
+            self.decide(ticket.token, "accepted")
+        self.commits.append(self.stage.round)
+        self.stage = Stage(self.stage.version + 1, self.stage.round + 1, "train" if self.stage.round < TOTAL else None)
+        return Committed(self.stage)
+
+    def storm(self):
+        rng = self.rng
+        self.now += rng.choice([0, 0, 0.5, 3, 60])
+        recent = list(self.tickets)[-8:] or ["unknown"]  # decided ones too: anything may arrive twice, or late
+        client, token = rng.choice(self.clients), rng.choice(recent)
+        events = [
+            Online(client),
+            Gone(client),
+            Delivered(token),
+            Refused(token, "bad"),
+            Revoked(client),
+            Link(False),
+            Link(True),
+            Tick(),
+        ]
+        try:
+            self.feed(rng.choices(events, [8, 2, 10, 2, 0.3, 0.5, 3, 2])[0])
+        except Crash:
+            self.restart()
+
+    def calm(self):
+        """Everyone comes back and answers, and the machine is woken only when it asks to be."""
+        self.stormy = False
+        for event in (Link(True), *map(Online, self.clients), Tick()):
+            self.feed(event)
+        for _ in range(500):
+            if self.stage.job is None:
+                return
+            if pending := [t.token for t in self.rounds.tickets.values() if not t.held]:
+                self.feed(Delivered(self.rng.choice(pending)))
+            else:
+                self.now = self.rounds.wake_at(self.now)
+                assert self.now is not None, "the run hangs"
+                self.feed(Tick())
+
+
+def test_every_run_ends_with_each_round_once_and_a_verdict_for_each_assignment():
+    seen = Counter()
+    for seed in range(1000):
+        world = World(seed)
+        for _ in range(world.rng.randint(0, 200)):
+            world.storm()
+        world.calm()
+        assert world.commits == list(range(1, TOTAL + 1)), seed
+        assert world.verdicts.keys() == world.tickets.keys(), seed
+        seen.update(world.verdicts.values())
+    assert min(seen[verdict] for verdict in ("accepted", "refused", "not_needed")) > 500
