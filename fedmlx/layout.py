@@ -28,6 +28,7 @@ class Tensor(Struct, frozen=True):
 class Layout(Struct, frozen=True):
     tensors: dict[str, Tensor]
     extras: dict[str, Shape] = {}
+    fingerprint: dict[str, str] = {}  # whatever else the task says must be the same everywhere
 
     def named(self, *roles: Role) -> list[str]:
         return [name for name, tensor in self.tensors.items() if tensor.role in roles]
@@ -43,7 +44,7 @@ class Layout(Struct, frozen=True):
 
     def _described(self) -> dict[str, str]:
         extras = {EXTRAS + name: str(list(shape)) for name, shape in self.extras.items()}
-        return {name: str(tensor) for name, tensor in self.tensors.items()} | extras
+        return {name: str(tensor) for name, tensor in self.tensors.items()} | extras | self.fingerprint
 
 
 def mismatches(ours: Mapping[str, object], theirs: Mapping[str, object], there: str) -> list[str]:

@@ -93,6 +93,7 @@ class Task:
     extras: Callable[[Any], Mapping[str, Sequence[int]]] | None = field(default=None, kw_only=True)
     statistics: Callable[[Any], Mapping[str, Any]] | None = field(default=None, kw_only=True)
     prepare: Callable[[Any, Mapping[str, np.ndarray]], None] | None = field(default=None, kw_only=True)
+    fingerprint: Callable[[Any], Mapping[str, str]] | None = field(default=None, kw_only=True)
     export: Callable[[Any, Path], None] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:

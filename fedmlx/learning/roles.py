@@ -59,7 +59,8 @@ def describe(task: Task, model: nn.Module, also_personal: Sequence[str]) -> Layo
         )
 
     extras = {name: tuple(shape) for name, shape in task.extras(model).items()} if task.extras else {}
-    layout = Layout({name: entry(name, value) for name, value in parameters.items()}, extras)
+    facts = {name: str(value) for name, value in task.fingerprint(model).items()} if task.fingerprint else {}
+    layout = Layout({name: entry(name, value) for name, value in parameters.items()}, extras, facts)
     if not layout.named("trained", "averaged"):
         raise FedmlxError("the model has nothing to federate: every tensor is frozen or personal")
     return layout

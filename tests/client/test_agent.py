@@ -172,6 +172,16 @@ async def test_a_different_model_is_refused_with_what_differs(tmp_path):
 
 
 @virtual
+async def test_a_different_fingerprint_is_refused_with_what_differs(tmp_path):
+    def using(vocabulary):
+        return Task(linear.model, linear.loss, fingerprint=lambda model: {"vocabulary": vocabulary})
+
+    async with rig(tmp_path, linear.config(), using("v2")) as fleet:
+        with pytest.raises(FedmlxError, match="vocabulary is v1 here but v2 at the coordinator"):
+            await (await fleet.agent("a", task=using("v1")))
+
+
+@virtual
 async def test_output_holds_the_final_model_even_on_a_client_that_was_not_drawn(tmp_path):
     async with rig(tmp_path, linear.config(1, rounds={"start_with": 3, "max_clients": 2})) as fleet:
         await asyncio.gather(*[await fleet.agent(name, output=tmp_path / f"{name}.npz") for name in "abc"])

@@ -188,7 +188,8 @@ async def test_invites_hold_to_their_uses_their_time_and_unique_names(tmp_path, 
         ):
             with pytest.raises(FedmlxError, match=reason):
                 await fleet.puppet(name, invite)
-        monkeypatch.setattr(time, "time", lambda now=time.time(): now + 61)
+        too_late = time.time() + 61
+        monkeypatch.setattr(time, "time", lambda: too_late)
         with pytest.raises(FedmlxError, match="expired"):
             await fleet.puppet("second", later)
         assert query(fleet.state, "SELECT name FROM clients") == [("first",)]
