@@ -23,6 +23,7 @@ import numpy as np
 
 TEMPLATE = Path(fedmlx.__file__).with_name("templates") / "moe"
 HELD_OUT = 0.1
+RATE_ALONE = 0.004  # without averaging to damp the noise, a lower rate does better than the template's
 
 Rows = tuple[mx.array, ...]
 Metrics = dict[str, float]
@@ -74,9 +75,10 @@ def run(task: fedmlx.Task, shards: dict[str, Rows], config: dict[str, Any]) -> l
     return [row["metrics"] for row in asyncio.run(fedmlx.simulate(task, shards, config)).history]
 
 
-def compare(text: str, speakers: int, rounds: int, steps: int, seed: int) -> None:
+def compare(text: str, speakers: int, layers: int, rounds: int, steps: int, seed: int) -> None:
     template = tomllib.loads((TEMPLATE / "fedmlx.toml").read_text(encoding="utf-8"))
-    task = runpy.run_path(str(TEMPLATE / "task.py"))["task"](template["options"])
+    options = template["options"] | {"layers": layers}
+    task = runpy.run_path(str(TEMPLATE / "task.py"))["task"](options)
     spoken = speeches(text, speakers)
     if len(spoken) < speakers:
         raise SystemExit(f"the text has {len(spoken)} speakers, and --speakers is {speakers}")
@@ -89,8 +91,8 @@ def compare(text: str, speakers: int, rounds: int, steps: int, seed: int) -> Non
         "client": template["client"] | {"steps": steps},
         "evaluation": {"data": next(iter(test.values()))},  # any, since `by_speaker` has its own
     }
-    # One client that keeps its moments, under a server that adopts its weights, is ordinary AdamW training.
-    apart = together | {"server": {"optimizer": "sgd"}, "client": together["client"] | {"keep_optimizer": True}}
+    # One client that keeps its moments, under FedAvg, is ordinary AdamW training.
+    apart = together | {"client": together["client"] | {"learning_rate": RATE_ALONE}}
 
     federated = run(task, train, together)[-1]
     print(f"Held-out perplexity after {rounds * steps} steps a client")
@@ -101,8 +103,8 @@ def compare(text: str, speakers: int, rounds: int, steps: int, seed: int) -> Non
         for key in ("perplexity", name):
             line += f"{alone[-1][key]:<7.2f}{min(row[key] for row in alone):<7.2f}{federated[key]:<10.2f}"
         print(line.rstrip(), flush=True)
-    for layer in range(template["options"]["layers"]):
-        shares = (federated[f"expert_{layer}_{i}"] for i in range(template["options"]["experts"]))
+    for layer in range(layers):
+        shares = (federated[f"expert_{layer}_{i}"] for i in range(options["experts"]))
         print(f"Federated expert use in layer {layer}:", *(f"{share:.1%}" for share in shares))
 
 
@@ -110,7 +112,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path, metavar="PATH_TO_TEXT")
     parser.add_argument("--speakers", type=int, default=8, help="how many clients")
-    parser.add_argument("--rounds", type=int, default=25)
+    parser.add_argument("--layers", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=40)
     parser.add_argument("--steps", type=int, default=20, help="each client's steps in a round")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()

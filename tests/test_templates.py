@@ -135,7 +135,7 @@ def test_predict_prints_a_probability_for_each_row_of_a_table_without_labels(tra
 
 def test_the_table_clients_validate_on_rows_of_their_own(trained: Trained) -> None:
     folder = trained("table")
-    python(folder, "-m", "fedmlx", "simulate", ".", "--state", "validated", "--set", "rounds.total=5")
+    python(folder, "-m", "fedmlx", "simulate", ".", "--state", "validated")
     history = json.loads(python(folder, "-m", "fedmlx", "history", ".", "--state", "validated", "--json"))
     assert history[-1]["metrics"]["val_auc"] > 0.7
 
@@ -187,7 +187,7 @@ def test_the_moe_cannot_see_the_bytes_that_it_is_to_predict() -> None:
         ({"layers": 1.5}, "options.layers is 1.5;"),
         ({"layers": True}, "options.layers is True;"),
         ({"sequence": "long"}, "options.sequence is 'long';"),
-        ({"width": 33}, "options.width is 33; it must be a multiple of options.heads"),
+        ({"width": 33}, "options.width is 33; it must be an even multiple of options.heads"),
         ({"balance": -1}, "options.balance is -1;"),
         ({"balance": float("nan")}, "options.balance is nan;"),
     ],

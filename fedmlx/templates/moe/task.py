@@ -11,6 +11,24 @@ from fedmlx import FedmlxError, Schema, Task
 DEFAULTS = {"experts": 4, "experts_per_token": 2, "width": 64, "heads": 2, "layers": 2, "sequence": 32, "balance": 0.01}
 
 
+class Attention(nn.Module):
+    """Each token attends to those before it, with rotary positions."""
+
+    def __init__(self, options):
+        super().__init__()
+        width, self.heads = options["width"], options["heads"]
+        self.project = nn.Linear(width, 3 * width, bias=False)
+        self.rope = nn.RoPE(width // self.heads)
+        self.out = nn.Linear(width, width, bias=False)
+
+    def __call__(self, x):
+        q, k, v = self.project(x).reshape(*x.shape[:2], 3 * self.heads, -1).swapaxes(1, 2).split(3, axis=1)
+        y = mx.fast.scaled_dot_product_attention(
+            self.rope(q), self.rope(k), v, scale=q.shape[-1] ** -0.5, mask="causal"
+        )
+        return self.out(y.swapaxes(1, 2).flatten(2))
+
+
 def feed_forward(width):
     return nn.Sequential(nn.Linear(width, width, bias=False), nn.ReLU(), nn.Linear(width, width, bias=False))
 
@@ -42,13 +60,12 @@ class Block(nn.Module):
     def __init__(self, options):
         super().__init__()
         self.attention_norm = nn.RMSNorm(options["width"])
-        self.attention = nn.MultiHeadAttention(options["width"], options["heads"])
+        self.attention = Attention(options)
         self.mixture_norm = nn.RMSNorm(options["width"])
         self.mixture = Mixture(options)
 
     def __call__(self, x):
-        normed = self.attention_norm(x)
-        x = x + self.attention(normed, normed, normed, mask="causal")
+        x = x + self.attention(self.attention_norm(x))
         y, shares, imbalance = self.mixture(self.mixture_norm(x))
         return x + y, shares, imbalance
 
@@ -57,14 +74,13 @@ class Model(nn.Module):
     def __init__(self, options):
         super().__init__()
         self.tokens = nn.Embedding(256, options["width"])
-        self.positions = nn.Embedding(options["sequence"], options["width"])
         self.blocks = [Block(options) for _ in range(options["layers"])]
         self.norm = nn.RMSNorm(options["width"])
         self.head = nn.Linear(options["width"], 256)
 
     def __call__(self, tokens):
         """The logits, each expert's share of use as [layers, experts], and the mean load-balancing loss."""
-        x = self.tokens(tokens) + self.positions(mx.arange(tokens.shape[1]))
+        x = self.tokens(tokens)
         shares, imbalances = [], []
         for block in self.blocks:
             x, share, imbalance = block(x)
@@ -104,8 +120,8 @@ def check(options):
         raise FedmlxError(
             f"options.experts_per_token is {count}; it must be at most options.experts, {options['experts']}"
         )
-    if (width := options["width"]) % options["heads"]:
-        raise FedmlxError(f"options.width is {width}; it must be a multiple of options.heads, {options['heads']}")
+    if (width := options["width"]) % (2 * options["heads"]):
+        raise FedmlxError(f"options.width is {width}; it must be an even multiple of options.heads, {options['heads']}")
 
 
 def task(options):
