@@ -85,6 +85,7 @@ class Task:
     schema: Schema = field(default=Schema(), kw_only=True)
     weight: Callable[[Any], float] | None = field(default=None, kw_only=True)
     batches: Callable[[Any, int, np.random.Generator], Iterable[Any]] | None = field(default=None, kw_only=True)
+    throughput: Callable[..., Mapping[str, float]] | None = field(default=None, kw_only=True)
     holdout: Callable[[Any, float, np.random.Generator], tuple[Any, Any]] | None = field(default=None, kw_only=True)
     optimizer: Callable[[], optim.Optimizer] | None = field(default=None, kw_only=True)
     train: Callable[[Any, Any, Context], Mapping[str, Any] | None] | None = field(default=None, kw_only=True)

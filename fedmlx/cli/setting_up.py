@@ -17,21 +17,31 @@ from fedmlx.config import addresses
 from fedmlx.coordinator import membership, versions
 from fedmlx.coordinator.folder import StateFolder
 from fedmlx.errors import FedmlxError
+from fedmlx.lm import options as lm
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
 def init(
     folder: Folder,
-    template: Annotated[str, typer.Option(metavar="NAME", help="digits, table, cnn or moe.")] = "digits",
+    template: Annotated[str, typer.Option(metavar="NAME", help="digits, table, cnn, moe or lora.")] = "digits",
     lan: Annotated[bool, typer.Option("--lan", help="Let the local network join.")] = False,
     broker: Annotated[str | None, typer.Option(metavar="URL", help="Use a broker that all sites can reach.")] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="For lora: a Hugging Face name or a model's folder.")
+    ] = None,
+    adapter: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="For lora: an mlx-lm adapter to start from.")
+    ] = None,
 ) -> None:
     """Write a federation's folder that runs as it is."""
     from fedmlx import templates
 
     if lan and broker:
         raise FedmlxError("--lan runs the embedded broker and --broker uses another; give one of them")
+    if template != "lora" and (model is not None or adapter is not None):
+        raise FedmlxError("--model and --adapter are for language models; add --template lora")
+    options, start = _language_model(model, adapter)
     section = ""
     if broker:
         addresses.dialled(broker)
@@ -41,19 +51,39 @@ def init(
         )
     elif lan:
         section = f'\n[broker]\nurl = "mqtt://{_lan_address()}:1883"  # what clients dial\nlisten = "0.0.0.0:1883"\n'
-    templates.write(template, folder, section)
+    templates.write(template, folder, start + section, options)
     settings = config.load(folder)
     shards = [Path(shard).relative_to(folder) for shard in settings.simulation.shards]
     clients = "\n".join(
         f'  fedmlx client --invite "$INVITE" --task {settings.task} --data {shard} --name {shard.stem} &'
         for shard in shards
     )
+    ending = "  fedmlx export . model.safetensors"
+    if template == "lora":
+        base = shlex.quote(settings.options["model"])
+        question = shlex.quote(json.loads((folder / shards[0] / "train.jsonl").read_bytes().splitlines()[0])["prompt"])
+        ending = (
+            f"  fedmlx export . adapters\n  mlx_lm.generate --model {base} --adapter-path adapters --prompt {question}"
+        )
     print(
         f"Wrote {folder}. Try it in one process:\n\n  cd {shlex.quote(str(folder))}\n  fedmlx simulate .\n\n"
         f"or run it for real, with each client on this machine{' or another' if section else ''}:\n\n"
-        f"  INVITE=$(fedmlx invite . --uses {len(shards)})\n{clients}\n  fedmlx coordinator .\n"
-        "  fedmlx export . model.safetensors"
+        f"  INVITE=$(fedmlx invite . --uses {len(shards)})\n{clients}\n  fedmlx coordinator .\n{ending}"
     )
+
+
+def _language_model(model: str | None, adapter: Path | None) -> tuple[dict[str, object], str]:
+    """The `[options]` and the `[model]` section for these flags. Paths are whole, to serve from any folder."""
+    options, section = {}, ""
+    if adapter is not None:
+        options = lm.of_adapter(adapter := adapter.expanduser().resolve())
+        weights = json.dumps(str(adapter / lm.ADAPTER_WEIGHTS), ensure_ascii=False)
+        section = f"\n[model]\nweights = {weights}  # where round 1 starts; only the coordinator needs it\n"
+        if model is None and "model" not in options:
+            raise FedmlxError(f"{adapter} does not say which model it adapts; add --model")
+    if (name := options.get("model") if model is None else model) is not None:
+        options["model"] = str(lm.folder_of(lm.parse({"model": name}).model) or name)
+    return options, section
 
 
 def _lan_address() -> str:

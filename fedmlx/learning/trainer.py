@@ -2,6 +2,8 @@
 
 import logging
 import platform
+import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from itertools import count, islice
@@ -56,6 +58,7 @@ class Trainer:
         self._anchor.update(received if settings.proximal else {})
         step = self._step_function()
         losses, norms, rows, steps = mx.array(0.0), mx.array(0.0), 0, 0
+        counts, began = Counter[str](), time.perf_counter()
         for group in islice(self._groups(data, context), settings.steps):
             if not own_rate and (not steps or (settings.schedule and settings.steps)):
                 done = context.round - 1 + steps / (settings.steps or 1)
@@ -66,8 +69,11 @@ class Trainer:
                 losses = losses + loss * len(batch[0])
                 norms = norms if norm is None else norms + norm
                 mx.eval(self._state, carried, losses, norms)  # step by step: macOS kills GPU work that runs long
-            rows, steps = rows + group_rows, steps + 1
-            context.progress(step=steps, loss=loss)
+                if self._task.throughput:
+                    counts.update(self._task.throughput(*batch))
+            rows, steps, seconds = rows + group_rows, steps + 1, time.perf_counter() - began
+            rates = {f"{unit}_per_second": total / seconds for unit, total in counts.items()}
+            context.progress(step=steps, loss=loss, **rates)
         if not steps:
             raise FedmlxError("the task's batches gave nothing to train on")
         self._steps_taken += steps

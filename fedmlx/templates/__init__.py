@@ -1,16 +1,20 @@
 """The folders that `fedmlx init` writes: each template's files, and sample data made on the spot."""
 
+import json
+import re
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
 from fedmlx import files
 from fedmlx.errors import FedmlxError, listing, suggest
 from fedmlx.templates import patients, sentences, uci_digits
+from fedmlx.templates.lora import facts
 
 _HALVES = {"a": range(5), "b": range(5, 10)}
+_GENERATORS = ("__init__.py", "facts.py")  # in a template's folder, but not for the user
 
 # What fills each template's `data` folder.
 SAMPLES: dict[str, Callable[[Path], None]] = {
@@ -18,20 +22,24 @@ SAMPLES: dict[str, Callable[[Path], None]] = {
     "table": patients.write,
     "cnn": partial(uci_digits.write, clients=_HALVES, shape=(8, 8, 1)),
     "moe": sentences.write,
+    "lora": facts.write,
 }
 
 
-def write(template: str, folder: Path, broker: str = "") -> None:
-    """Write a federation's folder, with `broker` at the end of its configuration. No file is overwritten."""
+def write(template: str, folder: Path, sections: str = "", options: Mapping[str, object] | None = None) -> None:
+    """Write a federation's folder. No file is overwritten.
+
+    Its configuration gets `sections` at the end, and `options` in place of the template's own values.
+    """
     if template not in SAMPLES:
         raise FedmlxError(f"there is no template {template!r}; {suggest(template, SAMPLES)}")
     with files.writing(folder), tempfile.TemporaryDirectory() as scratch:
         staged = Path(scratch)
         for path in Path(__file__).with_name(template).iterdir():
-            if path.is_file():
+            if path.is_file() and path.name not in _GENERATORS:
                 shutil.copyfile(path, staged / path.name)
-        with (staged / "fedmlx.toml").open("a", encoding="utf-8") as config:
-            config.write(broker)
+        config = staged / "fedmlx.toml"
+        config.write_text(_with_values(config.read_text(encoding="utf-8"), options or {}) + sections, encoding="utf-8")
         (staged / "data").mkdir()
         SAMPLES[template](staged / "data")
         names = sorted(path.relative_to(staged) for path in staged.rglob("*") if path.is_file())
@@ -40,3 +48,12 @@ def write(template: str, folder: Path, broker: str = "") -> None:
         for name in names:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(staged / name, folder / name)
+
+
+def _with_values(toml: str, values: Mapping[str, object]) -> str:
+    """Edited as text, to keep the comments."""
+
+    def changed(line: re.Match[str]) -> str:
+        return f"{line[1]} = {json.dumps(values[line[1]], ensure_ascii=False)}" if line[1] in values else line[0]
+
+    return re.sub(r"^(\w+) = .*?(?=  #|$)", changed, toml, flags=re.MULTILINE)

@@ -1,0 +1,95 @@
+"""The base model and its tokenizer: fetched, loaded once a process, and described for comparison."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from huggingface_hub import snapshot_download
+from mlx_lm import utils
+
+from fedmlx.errors import FedmlxError
+from fedmlx.learning import hardware, tensors
+from fedmlx.lm.options import Options, folder_of
+from fedmlx.text import printable
+
+_FILES = [pattern for pattern in utils.DEFAULT_ALLOW_PATTERNS if not pattern.endswith(".py")]
+# What saving a model again may change in its config.json, and what has an entry of its own in the fingerprint.
+_INCIDENTAL = {"_name_or_path", "transformers_version", "torch_dtype", "dtype", "quantization", "quantization_config"}
+_PROBE = "  Fédération, 12345 cafe\u0301s:\tit's \uff21 語 🙂\n\nOK "  # shows how a tokenizer normalizes and splits
+
+
+@dataclass(frozen=True)
+class Base:
+    model: nn.Module  # frozen, and never changed: each adapted model shares its arrays
+    tokenizer: Any
+    fingerprint: Mapping[str, str]
+
+
+def load(options: Options) -> Base:
+    # A CPU has no fast matmul for 16-bit floats.
+    widen = options.dtype == "float32" or (options.dtype == "auto" and hardware.device().type == mx.cpu)
+    name = os.environ.get("FEDMLX_MODEL") or options.model
+    return _load(folder_of(name) or _download(name, options.revision), widen)
+
+
+@lru_cache(maxsize=1)
+def _download(name: str, revision: str | None) -> Path:
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=_FILES))
+    except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the system's
+        raise FedmlxError(
+            f"{name} is no folder here, and cannot be fetched from Hugging Face: {printable(str(error), 300)}. "
+            "Check options.model and the network; a gated model needs `hf auth login`"
+        ) from None
+
+
+@lru_cache(maxsize=1)
+def _load(folder: Path, widen: bool) -> Base:
+    try:
+        # The coordinator chose this model, so nothing in its folder may run. Left unset, transformers would ask.
+        model, config = utils.load_model(folder, trust_remote_code=False)
+        tokenizer = utils.load_tokenizer(folder, {"trust_remote_code": False}, config.get("eos_token_id"))
+    except Exception as error:  # a damaged folder can fail anywhere in mlx-lm, transformers or tokenizers
+        if "trust_remote_code" in str(error):
+            raise FedmlxError(
+                f"the model in {folder} needs code of its own, which fedmlx never runs; "
+                "choose a model that mlx-lm supports by itself"
+            ) from None
+        cause = f"{type(error).__name__}: {printable(str(error), 300)}"
+        raise FedmlxError(f"mlx-lm cannot load the model in {folder} ({cause}); check options.model") from None
+    fingerprint = _fingerprint(model, config, tokenizer)  # as stored, so that the dtype of the arithmetic is no part
+    if widen:
+        model.set_dtype(mx.float32)
+    model.freeze()
+    mx.eval(model.state)
+    return Base(model, tokenizer, fingerprint)
+
+
+def _fingerprint(model: nn.Module, config: Mapping[str, Any], tokenizer: Any) -> dict[str, str]:
+    weights = {name: tensors.digest(value) for name, value in tensors.flatten(model.parameters()).items()}
+    packed = {
+        f"{m.bits}-bit {m.mode} in groups of {m.group_size}"
+        for m in model.modules()
+        if hasattr(m, "group_size") and hasattr(m, "bits")
+    }
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    merges = json.loads(backend.to_str())["model"].get("merges") if backend else None
+    return {
+        "base architecture": str(config["model_type"]),
+        "base config.json": _digest({key: value for key, value in config.items() if key not in _INCIDENTAL}),
+        "base weights digest": _digest(weights),
+        "base quantization": ", ".join(sorted(packed)) or "none",
+        "base tokenizer": _digest([tokenizer.get_vocab(), merges, tokenizer.eos_token_id, tokenizer.encode(_PROBE)]),
+        "base chat template": _digest(tokenizer.chat_template),
+    }
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""The lora template. Its task is part of fedmlx, so only its configuration is copied out."""
