@@ -192,7 +192,7 @@ class Worker:
         if self._ready != welcome.profile.content:
             return _Step("preparing", welcome.profile.id, partial(self._prepare, welcome))
         if unsealed := outbox.unsealed(size := welcome.profile.chunk_size):
-            return _Step("uploading", (unsealed[0], size), partial(self._seal, unsealed[0], size))
+            return _Step("uploading", (unsealed[0], size), partial(outbox.seal, unsealed[0], size))
         assignment = orders.assignment if orders.assignment and orders.assignment.token not in outbox.entries else None
         if release := assignment.model if assignment else orders.latest:
             if self._model != release.blob.content:
@@ -226,6 +226,8 @@ class Worker:
         await run()
         self._step, self._busy = _Step(self._step.activity, "done"), None
         self._reconcile()
+        if self._busy is None:  # the next move is the coordinator's
+            self._speak()
 
     async def _prepare(self, welcome: Welcome) -> None:
         async def fetch(manifest: Manifest | None, path: Path) -> Path:
@@ -238,7 +240,6 @@ class Worker:
         key = welcome.profile.content
         await self._training.prepare(key, profile, self._output, partial(fetch, welcome.base, self._home.base))
         self._ready = key
-        self._speak()
 
     async def _fetch_model(self, manifest: Manifest, broadcast: bool) -> None:
         if self._model is not None:  # any other file is a transfer to resume
@@ -286,13 +287,7 @@ class Worker:
         log.info(
             "%s: %s examples in %.2f s  %s", what, product.examples, self._clock() - began, figures(product.metrics)
         )
-        await self._outbox.add(assignment.round, update, product.update, product.state)
-        return None if product.update else self._speak()
+        return await self._outbox.add(assignment.round, update, product.update, product.state)
 
     async def _fail(self, assignment: Assignment, reason: str) -> None:
         await self._outbox.add(assignment.round, Failure(token=assignment.token, error=printable(reason)), None, None)
-        self._speak()
-
-    async def _seal(self, token: str, chunk_size: int) -> None:
-        await self._outbox.seal(token, chunk_size)
-        self._speak()

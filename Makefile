@@ -1,0 +1,29 @@
+# Needs Python 3.11 or newer. To choose one: make test PYTHON=python3.13
+PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
+
+.PHONY: demo test lint constraints
+
+demo: .venv-demo/installed
+	.venv-demo/bin/fedmlx demo
+
+test: .venv/installed
+	.venv/bin/pytest $(ARGS)
+
+lint: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+# After a change to the dependencies in pyproject.toml. Needs uv.
+constraints:
+	uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 --quiet \
+		--no-header --no-annotate --no-emit-package fedmlx --output-file constraints.txt
+
+.venv/installed: EXTRAS = [dev]
+%/installed: pyproject.toml constraints.txt
+	@test -n "$(PYTHON)" || { echo "fedmlx needs Python 3.11 or newer; name one with PYTHON=" >&2; exit 1; }
+	$(PYTHON) -m venv $*
+	$*/bin/pip install --quiet --constraint constraints.txt --editable '.$(EXTRAS)'
+	@touch $@

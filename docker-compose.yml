@@ -1,0 +1,95 @@
+# `docker compose up` trains the `table` template on three CPU clients, over Mosquitto with a login.
+# Containers cannot reach Metal: docs/deployment.md shows how Macs join this federation natively.
+
+x-fedmlx: &fedmlx
+  build:
+    context: .
+    dockerfile: coordinator/Dockerfile
+
+x-client: &client
+  <<: *fedmlx
+  working_dir: /srv/task
+  volumes:
+    - task:/srv/task:ro
+    - invite:/srv/invite:ro
+    - homes:/srv/homes
+  depends_on:
+    setup:
+      condition: service_completed_successfully
+  restart: on-failure
+  command:
+    - sh
+    - -c
+    - >-
+      exec fedmlx client --invite "$$(cat /srv/invite/code)" --task task:task
+      --data "data/$$SITE.csv" --name "$$SITE" --home "/srv/homes/$$SITE"
+
+x-federation: &federation
+  - ./coordinator/fedmlx.toml:/srv/federation/fedmlx.toml:ro
+  - ./coordinator/setup.sh:/srv/federation/setup.sh:ro
+  - login:/srv/login:ro
+  - task:/srv/task
+  - invite:/srv/invite
+  - state:/srv/state
+
+services:
+  login:
+    image: eclipse-mosquitto:2.0
+    command: [sh, /srv/mosquitto/login.sh]
+    volumes:
+      - ./coordinator/mosquitto:/srv/mosquitto:ro
+      - login:/srv/login
+
+  mosquitto:
+    image: eclipse-mosquitto:2.0
+    command: [mosquitto, -c, /srv/mosquitto/mosquitto.conf]
+    volumes:
+      - ./coordinator/mosquitto:/srv/mosquitto:ro
+      - login:/srv/login:ro
+    ports:
+      - "${FEDMLX_BIND:-127.0.0.1}:1883:1883"
+    depends_on:
+      login:
+        condition: service_completed_successfully
+    restart: unless-stopped
+
+  setup:
+    <<: *fedmlx
+    command: [sh, /srv/federation/setup.sh]
+    volumes: *federation
+    depends_on:
+      login:
+        condition: service_completed_successfully
+
+  coordinator:
+    <<: *fedmlx
+    command: [fedmlx, coordinator, /srv/federation, --state, /srv/state, --stay]
+    environment:
+      PYTHONPATH: /srv/task
+    volumes: *federation
+    depends_on:
+      setup:
+        condition: service_completed_successfully
+    restart: on-failure
+
+  campus:
+    <<: *client
+    environment:
+      SITE: campus
+
+  city:
+    <<: *client
+    environment:
+      SITE: city
+
+  coast:
+    <<: *client
+    environment:
+      SITE: coast
+
+volumes:
+  homes:
+  invite:
+  login:
+  state:
+  task:

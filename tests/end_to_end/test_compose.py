@@ -1,0 +1,57 @@
+"""docker-compose.yml with no Docker engine: its own commands and files, as local processes."""
+
+import getpass
+import json
+import os
+import shutil
+import subprocess
+import sys
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+from tests.support.processes import ROOT, free_port, program
+
+
+def test_the_services_train_a_model_with_no_manual_step(tmp_path, processes):
+    command = [program("docker-compose"), "--file", ROOT / "docker-compose.yml", "config", "--format", "json"]
+    services = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["services"]
+    port, root = free_port(), tmp_path / "srv"
+
+    def local(text):
+        """What the containers' file system and network would provide."""
+        text = text.replace("listener 1883", f"user {getpass.getuser()}\nlistener {port} 127.0.0.1")
+        return text.replace("/srv/", f"{root}/").replace("mosquitto:1883", f"127.0.0.1:{port}")
+
+    for volume in (volume for service in services.values() for volume in service["volumes"]):
+        target, source = Path(local(volume["target"])), Path(volume["source"])
+        if volume["type"] == "volume":
+            assert volume["target"] == f"/srv/{source}"  # so a folder that services share here is one volume there
+            target.mkdir(parents=True, exist_ok=True)
+        else:
+            for file in [source] if source.is_file() else source.iterdir():
+                copy = target / file.relative_to(source)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                copy.write_text(local(file.read_text()))
+
+    path = os.pathsep.join(
+        [str(Path(sys.executable).parent), str(Path(program("mosquitto")).parent), os.environ["PATH"]]
+    )
+    started = {}
+    for name in TopologicalSorter({name: s.get("depends_on", ()) for name, s in services.items()}).static_order():
+        service = services[name]
+        for needed, how in service.get("depends_on", {}).items():
+            assert how["condition"] == "service_completed_successfully"
+            started[needed].succeeds()
+        if "build" in service:
+            assert Path(service["build"]["context"], service["build"]["dockerfile"]).is_file()
+        first, *rest = (local(word).replace("$$", "$") for word in service["command"])
+        environment = os.environ | {"PATH": path} | {k: local(v) for k, v in service.get("environment", {}).items()}
+        folder = local(service.get("working_dir", "/srv/"))
+        started[name] = processes.spawn([shutil.which(first, path=path), *rest], cwd=folder, env=environment)
+
+    for name in ("campus", "city", "coast"):
+        started[name].succeeds()
+    history = processes.json("history", root / "federation", "--state", root / "state")
+    assert [len(row["clients"]) for row in history] == [3] * 20 and history[-1]["metrics"]["auc"] > 0.75
+    assert started["coordinator"].poll() is None and "u'fedmlx'" in started["mosquitto"].output
+    assert services["mosquitto"]["ports"][0]["host_ip"] == "127.0.0.1"
