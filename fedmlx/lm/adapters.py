@@ -73,7 +73,7 @@ def _has_matrix(layer: nn.Module) -> bool:
 
 @cache
 def _checkpointed(kind: Any) -> Any:
-    """mlx-lm patches a block's class, once more at every call. A subclass keeps that from the process's other models."""
+    """mlx-lm patches a block's class, once more at every call. A subclass keeps that from other models."""
     subclass: Any = type(kind.__name__, (kind,), {})
     grad_checkpoint(subclass.__new__(subclass))
     return subclass

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedmlx.lm.examples import Example, count_tokens
 
-Batch = tuple[np.ndarray, np.ndarray]  # tokens, and for each but the first whether it counts
+Batch = tuple[np.ndarray, np.ndarray]  # tokens, and for each of the last so many whether it counts
 
 _POOL = 32  # batches that are sorted by length together
 
@@ -23,20 +23,25 @@ def batches(examples: Sequence[Example], size: int, rng: np.random.Generator) ->
 
 
 def _padded(examples: Sequence[Example]) -> Batch:
-    # A GPU's step is compiled anew for every shape. A CPU's is not, and pays in full for every token of padding.
-    multiple = 32 if mx.default_device().type == mx.gpu else 1
+    """A GPU compiles its step anew for every shape, so it gets few. A CPU gets no column that it can do without."""
+    on_gpu = mx.default_device().type == mx.gpu
     inputs = max(len(example.tokens) for example in examples) - 1
-    inputs += -inputs % multiple
+    inputs += -inputs % 32 if on_gpu else 0
     tokens, counted = np.zeros((len(examples), inputs + 1), np.int32), np.zeros((len(examples), inputs), np.bool_)
     for row, example in enumerate(examples):
         tokens[row, : len(example.tokens)] = example.tokens
         counted[row, example.start - 1 : len(example.tokens) - 1] = True
-    return tokens, counted
+    return tokens, counted if on_gpu else counted[:, min(example.start for example in examples) - 1 :]
+
+
+def _predictions(model: nn.Module, tokens: mx.array, counted: mx.array) -> tuple[mx.array, mx.array]:
+    """The logits and the targets in the columns that `counted` covers."""
+    return model(tokens[:, :-1])[:, -counted.shape[1] :], tokens[:, -counted.shape[1] :]
 
 
 def loss(model: nn.Module, tokens: mx.array, counted: mx.array) -> mx.array:
     """The mean cross-entropy of the tokens that count."""
-    return _total_loss(model(tokens[:, :-1]), tokens[:, 1:], counted) / mx.maximum(counted.sum(), 1)
+    return _total_loss(*_predictions(model, tokens, counted), counted) / mx.maximum(counted.sum(), 1)
 
 
 def _total_loss(logits: mx.array, targets: mx.array, counted: mx.array) -> mx.array:
@@ -56,7 +61,7 @@ def evaluate(model: nn.Module, examples: Sequence[Example], tokens_at_once: int)
         size = max(1, tokens_at_once // len(waiting[0].tokens))
         tokens, counted = map(mx.array, _padded(waiting[:size]))
         del waiting[:size]
-        logits, targets = model(tokens[:, :-1]), tokens[:, 1:]
+        logits, targets = _predictions(model, tokens, counted)
         hits = mx.equal(logits.argmax(axis=-1), targets) & counted
         sums = _total_loss(logits, targets, counted), hits.sum(), mx.equal(hits, counted).all(axis=1).sum()
         mx.eval(sums)
