@@ -34,7 +34,7 @@ class Layout(Struct, frozen=True):
         return [name for name, tensor in self.tensors.items() if tensor.role in roles]
 
     def update_shapes(self) -> dict[str, Shape]:
-        """The tensors of an update, all float32: a change if trained, the new value if averaged, and the extras."""
+        """An update's tensors before compression: a change if trained, the new value if averaged, and the extras."""
         own = {name: self.tensors[name].shape for name in self.named("trained", "averaged")}
         return own | {EXTRAS + name: shape for name, shape in self.extras.items()}
 

@@ -1,5 +1,6 @@
 """The commands that train: `coordinator`, `client` and `simulate`."""
 
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -63,14 +64,24 @@ def simulate(
     state: Annotated[
         Path | None, typer.Option(metavar="PATH", help="[default: a new folder in DIR/simulations]")
     ] = None,
+    workers: Annotated[int | None, typer.Option(metavar="N", min=1, help="Train in this many processes.")] = None,
+    dask: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Train on this Dask scheduler's workers.")] = None,
 ) -> None:
-    """Run the whole federation in this process, with no broker. Prints its state folder."""
+    """Run the whole federation with no broker. Prints its state folder."""
     process.log_to_stderr("fedmlx.client", "fedmlx.coordinator.gateway")
     task, settings = _federation(folder, overrides)
+    import cloudpickle
+
+    from fedmlx.simulation import executors
     from fedmlx.simulation.run import in_virtual_time
+
+    module = sys.modules[str(settings.task).partition(":")[0]]
+    if Path(module.__file__ or "").parent == folder.resolve():  # so that a worker on another machine needs no copy
+        cloudpickle.register_pickle_by_value(module)
 
     if state is None:
         with files.writing(runs := files.private_folder(folder / "simulations")):
             state = runs / Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=runs)).name
     print(state, flush=True)
-    process.run(in_virtual_time(task, None, settings, state))
+    with executors.chosen(workers, dask) as executor:
+        process.run(in_virtual_time(task, None, settings, state, executor))

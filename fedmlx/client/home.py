@@ -108,6 +108,10 @@ class Home:
         return self.path / "model.safetensors"
 
     @property
+    def difference(self) -> Path:
+        return self.path / "difference.safetensors"
+
+    @property
     def base(self) -> Path:
         return self.path / "base.safetensors"
 

@@ -79,10 +79,14 @@ class Outbox:
     def source(self, blob: bytes) -> Source | None:
         return next((entry.source for entry in self.entries.values() if entry.source and entry.source.id == blob), None)
 
-    def state(self, *, hopeful: bool) -> Path | None:
+    async def state(self, *, hopeful: bool) -> bytes | None:
         """The accepted state or, `hopeful`, that of the newest held update: buffered mode waits for no verdict."""
         held = [self._paths(token)[2] for token, entry in self.entries.items() if hopeful and entry.held]
-        return next((path for path in reversed([self._home.state, *held]) if path.exists()), None)
+        for path in reversed([self._home.state, *held]):
+            if path.exists():
+                with path.open("rb") as file:  # opened at once, since a verdict can move it at any moment
+                    return await asyncio.to_thread(file.read)
+        return None
 
     def settle(self, verdicts: dict[str, Verdict]) -> None:
         for token, entry in list(self.entries.items()):

@@ -14,11 +14,11 @@ import numpy as np
 from fedmlx.config.tables import Client
 from fedmlx.errors import FedmlxError
 from fedmlx.learning import data as datasets
-from fedmlx.learning import evaluation, export
+from fedmlx.learning import differences, evaluation, export, tensors
 from fedmlx.learning.learner import Learner, Product, Work
 from fedmlx.learning.thread import compute
 from fedmlx.protocol.limits import MAX_METRIC_NAME, MAX_METRICS
-from fedmlx.protocol.messages import Assignment, Profile
+from fedmlx.protocol.messages import Assignment, Difference, Profile
 from fedmlx.task import Task, TaskSource, configured
 from fedmlx.text import figures
 
@@ -67,14 +67,37 @@ class Training:
             if output is not None:
                 export.check(output, learner.task)
             differing = learner.compare(profile.layout, profile.base_names)
-            rng = np.random.default_rng([profile.seed, *self._name.encode()])
-            self._parts = datasets.holdout(learner.task, self._data(learner.task), profile.validation, rng)
+            self._seed, self._validation = profile.seed, profile.validation
+            self._hold()
             return differing
 
         if await compute(build):
             await compute(self._learner.adopt, await fetch_base(), profile.layout)
 
-    async def perform(self, assignment: Assignment, weights: Path, state: Path | None) -> Product:
+    def _split(self, data: Any) -> tuple[Any, Any]:
+        rng = np.random.default_rng([self._seed, *self._name.encode()])
+        return datasets.holdout(self._learner.task, data, self._validation, rng)
+
+    def _hold(self) -> None:
+        self._held = self._split(self._data(self._learner.task))
+
+    def _parts(self) -> tuple[Any, Any]:
+        """The data to train on, and to validate on."""
+        return self._held
+
+    async def advanced(self, weights: Path, fetched: Path, difference: Difference) -> bytes | None:
+        """The next version's file, if the difference really leads to it."""
+
+        def apply() -> bytes | None:
+            result = differences.apply(difference.compression, weights, fetched)
+            return tensors.to_bytes(result) if differences.digest(result) == difference.digest else None
+
+        return await compute(apply)
+
+    async def _run(self, work: Callable[[], Work]) -> Product:
+        return await compute(lambda: self._learner.perform(work()))
+
+    async def perform(self, assignment: Assignment, weights: Path, state: bytes | None) -> Product:
         """Cancelling this stops the work at its next report of progress."""
         unwanted = threading.Event()
         report_at, log_at = 0.0, time.monotonic() + 10
@@ -95,28 +118,32 @@ class Training:
             settings = msgspec.convert(assignment.settings, Client)
         except msgspec.ValidationError as error:
             raise FedmlxError(f"this client's fedmlx is too old for the coordinator's settings: {error}") from None
-        work = Work(
-            job=assignment.job,
-            round=assignment.round,
-            name=self._name,
-            seed=assignment.seed,
-            settings=settings,
-            weights=weights,
-            state=state,
-            data=self._parts[0],
-            validation=self._parts[1],
-            progress=progress,
-        )
+
+        def work() -> Work:
+            data, validation = self._parts()
+            return Work(
+                job=assignment.job,
+                round=assignment.round,
+                name=self._name,
+                seed=assignment.seed,
+                settings=settings,
+                weights=weights,
+                state=state,
+                data=data,
+                validation=validation,
+                progress=progress,
+            )
+
         try:
-            return await compute(self._learner.perform, work)
+            return await self._run(work)
         finally:
             unwanted.set()
             self.progress = {}
 
-    async def export(self, weights: Path, state: Path | None, output: Path, number: int) -> None:
+    async def export(self, weights: Path, state: bytes | None, output: Path, number: int) -> None:
         def write() -> None:
             learner = self._learner
             learner.restore(weights, state)
-            export.write(learner.task, learner.model, output, {"round": str(number)}, lambda: self._parts[0])
+            export.write(learner.task, learner.model, output, {"round": str(number)}, lambda: self._parts()[0])
 
         await compute(write)

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from fedmlx import files
 from fedmlx.client.home import Card, Home
 from fedmlx.client.outbox import Outbox
 from fedmlx.client.session import Session
@@ -56,7 +57,10 @@ class _Step(NamedTuple):
 
 
 class Worker:
-    """With `strict`, an error in the task is raised. Otherwise it is reported, and the agent stays up."""
+    """With `strict`, an error in the task is raised. Otherwise it is reported, and the agent stays up.
+
+    A simulation of thousands saves its disk by not having each of them `keep_model` once it has trained from it.
+    """
 
     def __init__(
         self,
@@ -68,9 +72,10 @@ class Worker:
         hardware: str,
         output: Path | None = None,
         strict: bool = False,
+        keep_model: bool = True,
     ) -> None:
         self._home, self._card, self._link, self._training = home, card, link, training
-        self._output, self._strict = output, strict
+        self._output, self._strict, self._keep_model = output, strict, keep_model
         self._session = Session(Identity(card.keys), card.name, Invite.decode(card.invite), hardware)
         self._outbox, self._sender, self._receiver, self._tasks = Outbox(home), Sender(link), Receiver(), Tasks()
         self._clock = asyncio.get_running_loop().time
@@ -197,9 +202,7 @@ class Worker:
         if release := assignment.model if assignment else orders.latest:
             if self._model != release.blob.content:
                 broadcast = assignment is not None and assignment.broadcast
-                return _Step(
-                    "fetching", (release.blob.id, broadcast), partial(self._fetch_model, release.blob, broadcast)
-                )
+                return _Step("fetching", (release.blob.id, broadcast), partial(self._fetch_model, release, broadcast))
             if self._output and self._written != (made_from := (self._model, release.round, outbox.accepted)):
                 return _Step("fetching", made_from, partial(self._write, self._output, release, made_from))
         if not all(entry.held for entry in outbox.entries.values()):
@@ -241,28 +244,43 @@ class Worker:
         await self._training.prepare(key, profile, self._output, partial(fetch, welcome.base, self._home.base))
         self._ready = key
 
-    async def _fetch_model(self, manifest: Manifest, broadcast: bool) -> None:
+    async def _fetch_model(self, release: Release, broadcast: bool) -> None:
+        home, difference = self._home, release.difference
+        if difference and difference.start == self._model:
+            await self._fetch(difference.blob, home.difference, broadcast)
+            if content := await self._training.advanced(home.model, home.difference, difference):
+                self._drop_model()
+                files.write(home.model, content, durable=False)  # at once, so that no other step sees it half done
+                self._model = release.blob.content
+                return
+            log.warning("the difference did not give the coordinator's weights; fetching the whole model")
         if self._model is not None:  # any other file is a transfer to resume
-            self._home.model.unlink(missing_ok=True)
-            self._model = None
+            self._drop_model()
+        await self._fetch(release.blob, home.model, broadcast)
+        self._model = release.blob.content
+
+    def _drop_model(self) -> None:
+        self._home.model.unlink(missing_ok=True)
+        self._model = None
+
+    async def _fetch(self, manifest: Manifest, path: Path, broadcast: bool) -> None:
         topic = self._session.topics.broadcast(manifest.id)
         if broadcast:
             self._link.subscribe(topic)
         try:
-            await self._receiver.fetch(manifest, self._home.model, self._send)
+            await self._receiver.fetch(manifest, path, self._send)
         finally:
             if broadcast:
                 self._link.unsubscribe(topic)
-        self._model = manifest.content
 
     async def _write(self, output: Path, release: Release, made_from: Hashable) -> None:
-        await self._training.export(self._home.model, self._outbox.state(hopeful=False), output, release.round)
+        await self._training.export(self._home.model, await self._outbox.state(hopeful=False), output, release.round)
         self._written = made_from
 
     async def _perform(self, assignment: Assignment) -> None:
         token, began = assignment.token, self._clock()
         try:
-            product = await self._training.perform(assignment, self._home.model, self._outbox.state(hopeful=True))
+            product = await self._training.perform(assignment, self._home.model, await self._outbox.state(hopeful=True))
         except Exception as error:
             if self._strict:
                 raise
@@ -287,7 +305,8 @@ class Worker:
         log.info(
             "%s: %s examples in %.2f s  %s", what, product.examples, self._clock() - began, figures(product.metrics)
         )
-        return await self._outbox.add(assignment.round, update, product.update, product.state)
+        await self._outbox.add(assignment.round, update, product.update, product.state)
+        return None if self._keep_model else self._drop_model()
 
     async def _fail(self, assignment: Assignment, reason: str) -> None:
         await self._outbox.add(assignment.round, Failure(token=assignment.token, error=printable(reason)), None, None)

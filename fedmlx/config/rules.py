@@ -40,6 +40,10 @@ def check(config: Config) -> None:
         "evaluation.patience needs a metric to watch; set evaluation.data, evaluation.validation or evaluation.best",
     )
     _require(
+        evaluation.validation or ":val_" not in (evaluation.best or ""),
+        f"evaluation.best is {evaluation.best!r}, which clients measure only with an evaluation.validation above 0",
+    )
+    _require(
         config.model.init == "own" or config.model.weights is None,
         "model.init and model.weights both choose the starting weights; keep one",
     )
@@ -62,6 +66,11 @@ def _check_broker(broker: Broker) -> None:
 
 def _check_stepping(table: Stepping, side: str, total: int | None) -> None:
     options = table.options
+    _require(
+        re.fullmatch(r"none|fp16|int8|int4|topk:0?\.\d*[1-9]\d*", table.compression),
+        f'{side}.compression is {table.compression!r}; it must be "none", "fp16", "int8", "int4", '
+        'or like "topk:0.05" with a share above 0 and below 1',
+    )
     _require(
         table.optimizer != "sgd"
         or not options.get("nesterov")

@@ -63,6 +63,7 @@ class Stepping(Table, frozen=True):
     options: dict[str, Any] = {}
     schedule: list[Phase] = []
     clip_norm: Positive | None = None
+    compression: str = "none"
 
 
 class Client(Stepping, frozen=True):
@@ -73,7 +74,6 @@ class Client(Stepping, frozen=True):
     proximal: NonNegative = 0.0
     keep_optimizer: bool = False
     mixed_precision: bool = False
-    compression: Literal["none"] = "none"
     device: Literal["auto", "gpu", "cpu"] = "auto"
     compile: bool | Literal["auto"] = "auto"
     threads: Annotated[int, Meta(ge=1, le=256)] = 1

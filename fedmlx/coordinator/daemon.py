@@ -211,9 +211,11 @@ class Daemon:
         match effect:
             case Assign(tickets):
                 names = [ticket.client for ticket in tickets]
-                broadcast = self._distribution.broadcast(tickets[0].stage.version, names)
+                listening = self._distribution.broadcast(tickets[0].stage.version, names)
                 for ticket in tickets:
-                    self._desk.assign(ticket.client, self._assignment(ticket, self._settings, broadcast))
+                    self._desk.assign(
+                        ticket.client, self._assignment(ticket, self._settings, ticket.client in listening)
+                    )
                 return names
             case Hold(ticket):
                 self._desk.decide(ticket.client, ticket.token, Verdict(outcome="held"))
@@ -228,7 +230,8 @@ class Daemon:
         head, total = self._ledger.head, self._config.rounds.total
         self._distribution.model_bytes_sent = 0
         await self._find_revoked()  # before the new version has a key that could be given away
-        await self._distribution.release(head.id, head.round, self._folder.weights(head.checkpoint))
+        weights, difference = self._folder.weights(head.checkpoint), await self._ledger.difference()
+        await self._distribution.release(head.id, head.round, weights, difference, self._config.server.compression)
         for ticket in commit.tickets:
             self._uploads.discard(ticket.token)
             self._desk.decide(ticket.client, ticket.token, Verdict(outcome="accepted"))

@@ -32,7 +32,8 @@ class StateFolder:
         folder = cls(Path(path))
         if not folder.database.is_file():
             raise FedmlxError(
-                f"there is no run in {path}; start one with `fedmlx coordinator`, or name its folder with --state"
+                f"there is no run in {path}; start one with `fedmlx coordinator`, or name its folder with --state, "
+                "such as the one that `fedmlx simulate` printed"
             )
         return folder
 

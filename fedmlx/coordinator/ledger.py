@@ -17,7 +17,7 @@ from fedmlx.coordinator.store import Store, Transaction, to_json
 from fedmlx.coordinator.versions import Version
 from fedmlx.errors import FedmlxError, suggest
 from fedmlx.layout import Job, Layout
-from fedmlx.learning import aggregation, evaluation, screening, tensors
+from fedmlx.learning import aggregation, compression, differences, evaluation, screening, tensors
 from fedmlx.learning.server import Checkpoint, Diverged, GlobalModel
 from fedmlx.learning.thread import compute
 
@@ -67,7 +67,7 @@ class Ledger:
     async def _evaluate_first(self, checkpoint: Checkpoint) -> dict[str, float]:
         """Finds a bad test file or a misspelt metric at the start, and not after the first round."""
         metrics, (watched, _) = await compute(self.model.evaluate, checkpoint.weights), self._config.best
-        reported = watched.startswith(("train_", "val_") if self._config.evaluation.validation else "train_")
+        reported = watched.startswith(("train_", "val_"))
         if (
             (self._config.evaluation.best or self._config.evaluation.patience)
             and not reported
@@ -154,6 +154,13 @@ class Ledger:
             self.head, self.checkpoint = version, after
             return Committed(await self._stage(db))
 
+    async def difference(self) -> tuple[bytes, str] | None:
+        """What leads from the previous version to the head, and the digest that the result must have."""
+        parts, weights = self.checkpoint.difference, self.checkpoint.weights
+        if parts is None or self.head.kind != "train":
+            return None
+        return await compute(lambda: (tensors.to_bytes(parts), differences.digest(weights)))
+
     async def prune(self) -> None:
         async with self._store.writing() as db:
             staying = await versions.prune(db, self._config)
@@ -176,11 +183,12 @@ class Ledger:
             return after, self.model.evaluate(after.weights)
         settings = self._config.aggregation
         counts = [min(row["examples"], settings.max_examples or row["examples"]) for row in rows]
+        codes = [msgspec.json.decode(row["settings"])["compression"] for row in rows]  # as assigned
+        codecs = {code: screening.codecs(self.model.layout, compression.codec(code)) for code in set(codes)}
+        weights = [1] * len(rows) if settings.rule == "uniform" else counts
         updates = [
-            aggregation.Update(
-                row["client"], 1 if settings.rule == "uniform" else count, stage.round - row["round"], path
-            )
-            for row, count, path in zip(rows, counts, paths, strict=True)
+            aggregation.Update(row["client"], weight, stage.round - row["round"], path, codecs[code])
+            for row, weight, path, code in zip(rows, weights, paths, codes, strict=True)
         ]
         after, of_step = self.model.step(self.checkpoint, updates, stage.round, members)
         reports = [assignments.update_of(row["signed"]).metrics for row in rows]

@@ -3,13 +3,14 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 from fedmlx import files
 from fedmlx.concurrency import Tasks
 from fedmlx.coordinator.events import Delivered, Event, Refused
 from fedmlx.coordinator.folder import StateFolder
 from fedmlx.layout import Layout
-from fedmlx.learning import screening
+from fedmlx.learning import compression, screening
 from fedmlx.protocol.envelope import Signed
 from fedmlx.protocol.limits import MAX_STATISTICS, UPLOADS
 from fedmlx.protocol.messages import Assignment, Update, Want
@@ -28,7 +29,7 @@ class _Upload:
 class Uploads:
     def __init__(self, folder: StateFolder, layout: Layout, chunk_size: int, emit: Callable[[Event], None]) -> None:
         self._folder, self._layout, self._chunk_size, self._emit = folder, layout, chunk_size, emit
-        self._limits = {"train": screening.size_limit(layout), "statistics": MAX_STATISTICS, "evaluate": 0}
+        self._size_limit = cache(lambda setting: screening.size_limit(layout, compression.codec(setting)))
         self._uploads: dict[str, _Upload] = {}
         self._turns = asyncio.Semaphore(UPLOADS)
         self.receiver = Receiver()
@@ -64,7 +65,12 @@ class Uploads:
         self._folder.update(token).unlink(missing_ok=True)
 
     def _misfit(self, assignment: Assignment, update: Update) -> str | None:
-        blob, limit = update.blob, self._limits[assignment.job]
+        limits = {
+            "train": self._size_limit(assignment.settings["compression"]),
+            "statistics": MAX_STATISTICS,
+            "evaluate": 0,
+        }
+        blob, limit = update.blob, limits[assignment.job]
         if update.version != assignment.model.version:
             return f"it was made from version {update.version}, not from {assignment.model.version} as assigned"
         if blob is None:
@@ -86,8 +92,8 @@ class Uploads:
 
     def _screen(self, assignment: Assignment) -> str | None:
         path = self._folder.update(assignment.token)
-        statistics = assignment.job == "statistics"
-        fault = screening.statistics_fault(path) if statistics else screening.update_fault(path, self._layout)
+        statistics, code = assignment.job == "statistics", compression.codec(assignment.settings["compression"])
+        fault = screening.statistics_fault(path) if statistics else screening.update_fault(path, self._layout, code)
         if not fault and self._folder.durable:
             with files.writing(path):
                 files.sync(path)

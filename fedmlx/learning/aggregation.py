@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from safetensors import safe_open
 
-from fedmlx.layout import EXTRAS
+from fedmlx.layout import EXTRAS, Shape
+from fedmlx.learning.compression import Codec
 
 
 class Update:
@@ -21,21 +22,22 @@ class Update:
         staleness: How many rounds were committed between its assignment and this one; 0 in synchronous mode.
     """
 
-    def __init__(self, name: str, examples: float, staleness: int, path: Path) -> None:
+    def __init__(
+        self, name: str, examples: float, staleness: int, path: Path, codecs: Mapping[str, tuple[Codec, Shape]]
+    ) -> None:
         self.name, self.examples, self.staleness = name, examples, staleness
-        self._path = path
+        self._path, self._codecs = path, codecs
         self._file: Any = None
 
     def delta(self, name: str) -> np.ndarray:
         """The client's change to one trained tensor, in float32."""
-        values: np.ndarray = self._opened().get_tensor(name)
-        return values
+        code, shape = self._codecs[name]
+        return np.asarray(code.decode(lambda suffix: self._opened().get_tensor(name + suffix), shape))
 
     @property
     def extras(self) -> dict[str, np.ndarray]:
         """What the client's `train` put in `context.extras`."""
-        names = self._opened().keys()
-        return {name.removeprefix(EXTRAS): self.delta(name) for name in names if name.startswith(EXTRAS)}
+        return {name.removeprefix(EXTRAS): self.delta(name) for name in self._codecs if name.startswith(EXTRAS)}
 
     def _opened(self) -> Any:
         self._file = self._file or safe_open(self._path, "numpy")

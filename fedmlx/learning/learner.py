@@ -13,13 +13,13 @@ import safetensors.numpy
 from fedmlx.config.tables import Client
 from fedmlx.errors import FedmlxError, listing
 from fedmlx.layout import EXTRAS, SHARED, Job, Layout
+from fedmlx.learning import compression, evaluation, hardware, roles, schedules, tensors
 from fedmlx.learning import data as datasets
-from fedmlx.learning import evaluation, hardware, roles, schedules, tensors
 from fedmlx.learning.tensors import Tensors
 from fedmlx.learning.trainer import Trainer, Uncompilable
 from fedmlx.task import Context, Task
 
-_PERSONAL, _STATE = "personal/", "state/"
+_PERSONAL, _STATE, _RESIDUAL = "personal/", "state/", "residual/"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,8 +29,8 @@ class Work:
     name: str
     seed: int
     settings: Client
-    weights: Path
-    state: Path | None  # what this client kept from its last accepted update
+    weights: Path | bytes
+    state: bytes | None  # what this client kept from its last accepted update
     data: Any
     validation: Any
     progress: Callable[..., None]
@@ -72,11 +72,11 @@ class Learner:
             )
         return sorted(differing.intersection(fetchable))
 
-    def adopt(self, base: Path, theirs: Layout) -> None:
+    def adopt(self, base: Path | bytes, theirs: Layout) -> None:
         self._base |= tensors.load(base)
         self._layout = theirs
 
-    def restore(self, weights: Path, state: Path | None) -> tuple[Tensors, Tensors]:
+    def restore(self, weights: Path | bytes, state: bytes | None) -> tuple[Tensors, Tensors]:
         """Make the model a published version with this client's own layers. Returns the content of both files."""
         received, kept = tensors.load(weights), tensors.load(state) if state else {}
         own = {name: value for name, value in received.items() if not name.startswith(SHARED)}
@@ -130,10 +130,14 @@ class Learner:
         now = tensors.flatten(self.model.parameters())
         personal = {name: now[name].astype(self._base[name].dtype) for name in self._layout.named("personal")}
         state = tensors.prefixed(_PERSONAL, personal) | tensors.prefixed(_STATE, context.state) | moments
+        update = self._update(received, now, context)
+        if work.settings.compression != "none":
+            update, residuals = self._compressed(update, work.settings.compression, tensors.under(_RESIDUAL, kept))
+            state |= tensors.prefixed(_RESIDUAL, residuals)
         return Product(
             **report,
             metrics=evaluation.numbers(metrics),
-            update=tensors.to_bytes(self._update(received, now, context)),
+            update=tensors.to_bytes(update),
             state=tensors.to_bytes(state) if state or kept else None,
         )
 
@@ -158,6 +162,15 @@ class Learner:
         update = {name: now[name] for name in names} | tensors.prefixed(EXTRAS, context.extras)
         update = {name: value.astype(mx.float32) for name, value in update.items()}
         return update | {name: update[name] - received[name] for name in self._layout.named("trained")}
+
+    def _compressed(self, update: Tensors, setting: str, owed: Tensors) -> tuple[Tensors, dict[str, np.ndarray]]:
+        """Error feedback: what the code loses is kept with the client's state, and added to its next change."""
+        names = self._layout.named("trained")
+        changes = {name: np.asarray(update[name] + owed[name] if name in owed else update[name]) for name in names}
+        parts, seen = compression.compress(compression.codec(setting), changes)
+        exact = {name: value for name, value in update.items() if name not in changes}
+        with np.errstate(invalid="ignore"):
+            return exact | tensors.prefixed("", parts), {name: changes[name] - seen[name] for name in names}
 
 
 def _table(settings: Client, number: int) -> dict[str, Any]:

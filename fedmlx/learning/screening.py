@@ -1,24 +1,34 @@
 """Checking the tensors of an update, which may come from a faulty or hostile client."""
 
 import math
-from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from fedmlx.errors import listing
 from fedmlx.layout import Layout, Shape, mismatches
+from fedmlx.learning.compression import EXACT, Codec
 
 # Far beyond any real change, and small enough that an optimizer can square it in float32.
 _LARGEST = 1e15
 _LARGEST_FLOAT16 = 65504.0
+_LARGEST_CODE = 128
 
 
-def size_limit(layout: Layout) -> int:
+def codecs(layout: Layout, code: Codec) -> dict[str, tuple[Codec, Shape]]:
+    """How each tensor of an update is coded. Only changes are compressed, since only they have error feedback."""
+    trained = set(layout.named("trained"))
+    return {name: (code if name in trained else EXACT, shape) for name, shape in layout.update_shapes().items()}
+
+
+def size_limit(layout: Layout, code: Codec) -> int:
     """The most bytes that an update of this model can take: its numbers, and a generous header."""
     return 1024 + sum(
-        4 * math.prod(shape) + 128 + 6 * len(name) + 24 * len(shape) for name, shape in layout.update_shapes().items()
+        int(dtype[1:]) // 8 * math.prod(part) + 128 + 6 * len(name) + 24 * len(part)
+        for name, (own, shape) in codecs(layout, code).items()
+        for part, dtype in own.parts(shape).values()
     )
 
 
@@ -27,35 +37,43 @@ def shapes(path: Path) -> dict[str, Shape]:
         return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
 
 
-def update_fault(path: Path, layout: Layout) -> str | None:
-    halves = {name: _LARGEST_FLOAT16 for name, tensor in layout.tensors.items() if tensor.dtype == "float16"}
-    return _fault(path, layout.update_shapes(), "F32", halves, _LARGEST)
+def update_fault(path: Path, layout: Layout, code: Codec) -> str | None:
+    expected: dict[str, Shape] = {}
+    checks = {}
+    for name, (own, shape) in codecs(layout, code).items():
+        half = name in layout.tensors and layout.tensors[name].dtype == "float16"
+        bound = _LARGEST_FLOAT16 if half else _LARGEST
+        bounds = {":places": math.prod(shape) - 1, ":scales": bound / _LARGEST_CODE, ":codes": None}
+        for suffix, (part, dtype) in own.parts(shape).items():
+            expected[name + suffix], checks[name + suffix] = part, (dtype, bounds.get(suffix, bound))
+    try:
+        if (found := shapes(path)) != expected:
+            ours, theirs = ({name: list(shape) for name, shape in side.items()} for side in (expected, found))
+            return f"its tensors do not fit the model: {listing(mismatches(ours, theirs, 'in the update'), 3, '; ')}"
+        return _first_fault(path, checks)
+    except (SafetensorError, ValueError) as error:
+        return f"it is not a safetensors file: {error}"
 
 
 def statistics_fault(path: Path) -> str | None:
-    return _fault(path, None, "F64", {}, 1e100)
-
-
-def _fault(
-    path: Path, expected: Mapping[str, Shape] | None, dtype: str, bounds: Mapping[str, float], bound: float
-) -> str | None:
     try:
-        found = shapes(path)
-        if expected is not None and found != expected:
-            ours, theirs = ({name: list(shape) for name, shape in side.items()} for side in (expected, found))
-            return f"its tensors do not fit the model: {listing(mismatches(ours, theirs, 'in the update'), 3, '; ')}"
-        with safe_open(path, "numpy") as file:
-            for name in found:
-                if (actual := file.get_slice(name).get_dtype()) != dtype:
-                    return f"{name} has dtype {actual}; it must be {dtype}"
-                values = file.get_tensor(name)
-                largest = np.maximum(values.max(initial=0), -values.min(initial=0))  # NaN if any is
-                if not np.isfinite(largest):
-                    return f"{name} holds NaN or infinity; if training diverged, lower client.learning_rate"
-                if largest > bounds.get(name, bound):
-                    return (
-                        f"{name} holds a value of size {largest:.3g}; if training diverged, lower client.learning_rate"
-                    )
+        return _first_fault(path, dict.fromkeys(shapes(path), ("F64", 1e100)))
     except (SafetensorError, ValueError) as error:
         return f"it is not a safetensors file: {error}"
+
+
+def _first_fault(path: Path, checks: dict[str, tuple[str, Any]]) -> str | None:
+    """`checks` has each array's dtype, and the bound on its values if they need one."""
+    advice = "if training diverged, lower client.learning_rate"
+    with safe_open(path, "numpy") as file:
+        for name, (dtype, bound) in checks.items():
+            if (actual := file.get_slice(name).get_dtype()) != dtype:
+                return f"{name} has dtype {actual}; it must be {dtype}"
+            if bound is None or not (values := file.get_tensor(name)).size:
+                continue
+            extremes = float(values.max()), float(values.min())  # NaN if any is
+            if not np.isfinite(extremes).all():
+                return f"{name} holds NaN or infinity; {advice}"
+            if (largest := max(map(abs, extremes))) > bound:
+                return f"{name} holds a value of size {largest:.3g}; {advice}"
     return None

@@ -13,7 +13,7 @@ import safetensors.numpy
 from fedmlx.config import Config
 from fedmlx.errors import FedmlxError, listing
 from fedmlx.layout import SHARED, Layout, mismatches
-from fedmlx.learning import aggregation, evaluation, hardware, optimizers, roles, schedules, start, tensors
+from fedmlx.learning import aggregation, differences, evaluation, hardware, optimizers, roles, schedules, start, tensors
 from fedmlx.learning import data as datasets
 from fedmlx.learning.aggregation import Rule, RuleContext, Update
 from fedmlx.learning.tensors import Tensors
@@ -33,6 +33,7 @@ class Checkpoint:
 
     weights: Tensors  # as published: in the model's dtypes, with prepared tensors and the rule's shared arrays
     training: Tensors  # float32 masters of what is published with fewer bits, optimizer state, rule state
+    difference: Tensors | None = None  # leads from the last weights to these. It is not stored.
 
 
 class GlobalModel:
@@ -132,12 +133,18 @@ class GlobalModel:
             total = sum(update.examples for update in updates)
             shares = [update.examples / total for update in updates]
             means = aggregation.weighted_sum(updates, shares, self.layout.named("averaged"))
-            exact = masters | {name: mx.array(mean) for name, mean in means.items()}
             weights = {name: value for name, value in before.weights.items() if not name.startswith(SHARED)}
-            weights |= {name: value.astype(weights[name].dtype) for name, value in exact.items()}
-            training |= {_MASTER + name: value for name, value in masters.items() if weights[name].dtype != mx.float32}
+            weights |= {name: mx.array(mean).astype(weights[name].dtype) for name, mean in means.items()}
             weights |= tensors.prefixed(SHARED, context.shared)
-            return _checked(Checkpoint(weights, training | tensors.prefixed(_RULE, context.state))), metrics
+            setting, difference = self._config.server.compression, None
+            if setting == "none":
+                published = {name: value.astype(weights[name].dtype) for name, value in masters.items()}
+            else:
+                published, parts = differences.towards(setting, weights, masters)
+                difference = {name: value for name, value in weights.items() if name not in masters} | parts
+            lossy = (name for name in masters if difference or weights[name].dtype != mx.float32)
+            training |= {_MASTER + name: masters[name] for name in lossy} | tensors.prefixed(_RULE, context.state)
+            return _checked(Checkpoint(weights | published, training, difference)), metrics
 
     def _pseudo_gradient(self, updates: Sequence[Update], context: RuleContext) -> Tensors:
         changes = self._rule(updates, context)

@@ -66,8 +66,8 @@ def to_bytes(tensors: Mapping[str, mx.array], metadata: Mapping[str, str] | None
     return buffer.getvalue()
 
 
-def load(path: Path, form: str = "safetensors") -> Tensors:
+def load(source: Path | bytes, form: str = "safetensors") -> Tensors:
     """Read a file that is trusted: fedmlx's own, or one that the user named."""
-    tensors: Any = mx.load(str(path), format=form)
+    tensors: Any = mx.load(io.BytesIO(source) if isinstance(source, bytes) else str(source), format=form)
     mx.eval(tensors)
     return dict(tensors)

@@ -24,12 +24,12 @@ class _Streams:
 
 
 _local = threading.local()
-_executor = ThreadPoolExecutor(1, "fedmlx-mlx", initializer=lambda: setattr(_local, "streams", _Streams()))
+executor = ThreadPoolExecutor(1, "fedmlx-mlx", initializer=lambda: setattr(_local, "streams", _Streams()))
 _LIBRARIES = sys.stdlib_module_names | {"mlx", "numpy", "fedmlx", "pytest", "_pytest"}
 
 
 async def compute(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    return await asyncio.get_running_loop().run_in_executor(_executor, partial(function, *args, **kwargs))
+    return await asyncio.get_running_loop().run_in_executor(executor, partial(function, *args, **kwargs))
 
 
 def settle(*roots: object) -> None:

@@ -33,12 +33,22 @@ class Profile(Value, frozen=True):
     base_names: list[str]  # the fixed and personal tensors that can be fetched
 
 
+class Difference(Value, frozen=True):
+    """A shorter way to a version, for a client that holds the one before it."""
+
+    start: str  # the content id of that one's blob
+    compression: str
+    blob: Manifest
+    digest: str  # of the tensors that must result
+
+
 class Release(Value, frozen=True):
     """A version of the model, and the key to it."""
 
     version: int
     round: int
     blob: Manifest
+    difference: Difference | None = None
 
 
 class Assignment(Value, frozen=True):

@@ -3,11 +3,14 @@
 import asyncio
 import queue
 import selectors
+from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future, wait
 from contextlib import contextmanager
 from contextvars import Context
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 class _Idle(selectors.SelectSelector):
@@ -29,6 +32,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def __init__(self) -> None:
         self._now = 0.0
         self._holds = 0
+        self._works: deque[tuple[Future[Any], asyncio.Future[None]]] = deque()
         self._from_threads: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         super().__init__(_Idle(self._wait))
 
@@ -43,7 +47,19 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         finally:
             self._holds -= 1
 
+    async def when_idle(self, work: Future[T]) -> T:
+        """The result of work that runs beside the loop, in no virtual time. Results come in the order asked for."""
+        self._works.append((work, turn := self.create_future()))
+        await turn
+        return work.result()
+
     def _wait(self, timeout: float | None) -> None:
+        if self._works and not self._holds and self._from_threads.empty():
+            work, turn = self._works.popleft()
+            if not turn.cancelled():
+                wait([work])
+                turn.set_result(None)
+            return
         try:
             self._from_threads.get(block=self._holds > 0 or timeout is None)()
         except queue.Empty:

@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Mapping
+from concurrent.futures import Executor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -22,11 +23,11 @@ from fedmlx.coordinator.api import Result, Run, checked, open_run
 from fedmlx.coordinator.events import Close, Commit, Effect
 from fedmlx.coordinator.folder import StateFolder
 from fedmlx.errors import FedmlxError
-from fedmlx.learning.learner import Learner
 from fedmlx.learning.thread import compute, settle
 from fedmlx.protocol.invites import BrokerAccess
 from fedmlx.simulation import faults, shards
 from fedmlx.simulation.clock import VirtualLoop
+from fedmlx.simulation.training import SimulatedTraining, Workshop
 from fedmlx.task import TaskSource
 from fedmlx.text import client_name
 
@@ -39,6 +40,7 @@ async def simulate(
     config: Mapping[str, Any] | Config | None = None,
     *,
     state: str | os.PathLike[str] | None = None,
+    executor: Executor | None = None,
 ) -> Result:
     """Run a federation to its end, with no broker. An error in the task is raised.
 
@@ -47,6 +49,7 @@ async def simulate(
         shards: Each client's name, with a path or loaded data. By default, as `[simulation]` describes them.
         config: A dict shaped like `fedmlx.toml`. It needs a `rounds.total`, or an `evaluation.patience`.
         state: A folder in which to keep the run. A simulation that is there already is resumed.
+        executor: Where clients train, with the same bits; by default, here. The task and data reach it by cloudpickle.
 
     Example:
         >>> result = await simulate(task, {"a": (xa, ya), "b": (xb, yb)}, {"rounds": {"total": 20}})
@@ -59,13 +62,15 @@ async def simulate(
         raise FedmlxError(f"shards is a {type(shards).__name__}; it must be a dict from each client's name to its data")
     settle(task, shards, settings)
     with tempfile.TemporaryDirectory(prefix="fedmlx-") as scratch:
-        return await in_virtual_time(task, shards, settings, Path(state or scratch))
+        return await in_virtual_time(task, shards, settings, Path(state or scratch), executor)
 
 
-async def in_virtual_time(task: TaskSource, data: Mapping[str, Any] | None, config: Config, state: Path) -> Result:
+async def in_virtual_time(
+    task: TaskSource, data: Mapping[str, Any] | None, config: Config, state: Path, executor: Executor | None
+) -> Result:
     """Run on a thread of its own, which leaves the caller's loop free, and able to cancel."""
     loop = VirtualLoop()
-    main = loop.create_task(_federate(task, data, config, state))
+    main = loop.create_task(_federate(task, data, config, state, executor))
 
     def run() -> Result:
         try:
@@ -84,7 +89,9 @@ async def in_virtual_time(task: TaskSource, data: Mapping[str, Any] | None, conf
         raise
 
 
-async def _federate(task: TaskSource, data: Mapping[str, Any] | None, config: Config, state: Path) -> Result:
+async def _federate(
+    task: TaskSource, data: Mapping[str, Any] | None, config: Config, state: Path, executor: Executor | None
+) -> Result:
     homes = state / "simulated"
     if (state / "fedmlx.db").exists() and not homes.is_dir():
         raise FedmlxError(f"{state} holds a real run, which a simulation never touches; give another --state")
@@ -94,25 +101,29 @@ async def _federate(task: TaskSource, data: Mapping[str, Any] | None, config: Co
     wall = (lambda: epoch + loop.time()) if faults.timed(config) else time.time
     async with open_run(task, config, StateFolder(state, durable=False), wall) as run:
         data = await compute(shards.from_config, run.ledger.model.task, config) if data is None else data
-        return await _with_fleet(run, {client_name(str(name)): shard for name, shard in data.items()}, homes)
+        return await _with_fleet(run, {client_name(str(name)): shard for name, shard in data.items()}, homes, executor)
 
 
-async def _with_fleet(run: Run, data: Mapping[str, Any], homes: Path) -> Result:
+async def _with_fleet(run: Run, data: Mapping[str, Any], homes: Path, executor: Executor | None) -> Result:
     rounds, task = run.config.rounds, run.ledger.model.task
     key, needed = ("start_with", rounds.start_with) if rounds.start_with else ("min_clients", rounds.min_clients)
     if len(data) < needed:
         raise FedmlxError(f"rounds.{key} is {needed}, but the simulation has only {len(data)} clients")
     # Every client takes part from round 1, whatever the order in which they happen to join.
     config = replace(run.config, rounds=replace(rounds, start_with=rounds.start_with or len(data)))
-    broker, learners = faults.faulty_broker(config), dict[str, Learner]()
+    broker, keep_model = faults.faulty_broker(config), config.server.compression != "none"
+    workshop = Workshop(task, config, run.store.folder.base.read_bytes(), run.ledger.model.layout, executor)
     invite = await membership.invite(run.store, BrokerAccess("memory"), len(data), 10**9)
     workers = []
     for name, shard in sorted(data.items()):
         home, link = Home(homes / name, durable=False), broker.link()
         files.private_folder(home.outbox)
-        training = faults.SimulatedTraining(config, link, name, task, shard, learners)
-        await training.check(None)
-        workers.append(Worker(home, home.card(invite, name), link, training, hardware="simulated", strict=True))
+        training = SimulatedTraining(workshop, link, name, shard)
+        workers.append(
+            Worker(
+                home, home.card(invite, name), link, training, hardware="simulated", strict=True, keep_model=keep_model
+            )
+        )
     refused: Counter[str] = Counter()
 
     def give_up_if_stuck(effect: Effect) -> None:

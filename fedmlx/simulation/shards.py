@@ -1,6 +1,7 @@
 """The simulated clients' data, as `[simulation]` describes it."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,17 @@ from fedmlx.errors import FedmlxError
 from fedmlx.learning import data as datasets
 from fedmlx.learning import readers, splits
 from fedmlx.task import Task
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A client's share of one data set, which is not copied out of it until it is needed."""
+
+    data: Any
+    rows: np.ndarray
+
+    def taken(self) -> Any:
+        return datasets.take(self.data, self.rows)
 
 
 def from_config(task: Task, config: Config) -> Mapping[str, Any]:
@@ -30,7 +42,7 @@ def from_config(task: Task, config: Config) -> Mapping[str, Any]:
             raise FedmlxError(
                 f"the task's load does not keep the rows of {settings.data}, so it cannot be split by {column}"
             )
-        return {value: datasets.take(data, rows) for value, rows in splits.by_value(values).items()}
+        return {value: Rows(data, rows) for value, rows in splits.by_value(values).items()}
     if settings.clients is None:
         raise FedmlxError("simulation.data needs simulation.clients, the number of clients to deal it out to")
 
@@ -41,4 +53,4 @@ def from_config(task: Task, config: Config) -> Mapping[str, Any]:
 
     parts = splits.deal(settings.split, datasets.size(data), labels, settings.clients, config.seed)
     digits = len(str(len(parts) - 1))
-    return {f"client-{index:0{digits}}": datasets.take(data, rows) for index, rows in enumerate(parts)}
+    return {f"client-{index:0{digits}}": Rows(data, rows) for index, rows in enumerate(parts)}

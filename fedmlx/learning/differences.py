@@ -1,0 +1,52 @@
+"""A version of the model as a compressed difference from the one before it."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+
+from fedmlx.learning import compression, tensors
+from fedmlx.learning.tensors import Tensors
+
+_CODED = "difference/"
+
+
+def towards(setting: str, published: Tensors, masters: Tensors) -> tuple[Tensors, Tensors]:
+    """What to publish in place of `masters`, and the parts that lead there from `published`.
+
+    What the code loses stays in the masters, and so is part of the next difference.
+    """
+    gaps = {name: np.asarray(master - published[name]) for name, master in masters.items()}
+    parts, seen = compression.compress(compression.codec(setting), gaps)
+    return _moved(published, seen), tensors.prefixed(_CODED, parts)
+
+
+def apply(setting: str, weights: Path, difference: Path) -> Tensors:
+    """The next version. Besides its coded parts, a difference holds every tensor that is not trained, whole."""
+    old, content, code = tensors.load(weights), tensors.load(difference), compression.codec(setting)
+    parts = tensors.under(_CODED, content)
+
+    def change(name: str) -> np.ndarray:
+        return code.decode(lambda suffix: np.asarray(parts[name + suffix]), tuple(old[name].shape))
+
+    coded = [name for name, value in old.items() if all(name + suffix in parts for suffix in code.parts(value.shape))]
+    whole = {name: value for name, value in content.items() if not name.startswith(_CODED)}
+    return whole | _moved(old, {name: change(name) for name in coded})
+
+
+def _moved(weights: Tensors, changes: Mapping[str, np.ndarray]) -> Tensors:
+    with mx.stream(mx.cpu):
+        moved = {
+            name: (weights[name] + mx.array(change)).astype(weights[name].dtype) for name, change in changes.items()
+        }
+        mx.eval(moved)
+    return moved
+
+
+def digest(weights: Tensors) -> str:
+    """Of the tensors, since the order in which MLX writes them to a file differs between machines."""
+    return hashlib.sha256(
+        "".join(name + tensors.digest(weights[name]) for name in sorted(weights)).encode()
+    ).hexdigest()

@@ -1,0 +1,87 @@
+"""A simulated client's training: real work in virtual time, on a shared model, with data loaded when needed."""
+
+import asyncio
+import random
+import secrets
+from collections.abc import Callable
+from concurrent.futures import Executor
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import cloudpickle
+
+from fedmlx.client.training import Training
+from fedmlx.config import Config
+from fedmlx.layout import Layout
+from fedmlx.learning import data as datasets
+from fedmlx.learning import thread
+from fedmlx.learning.learner import Learner, Product, Work
+from fedmlx.simulation import remote
+from fedmlx.simulation.clock import VirtualLoop
+from fedmlx.simulation.shards import Rows
+from fedmlx.task import Task
+from fedmlx.transport.memory import MemoryLink
+
+_SHARDS_IN_MEMORY = 128
+
+
+def _learner(task: Task, config: tuple[int, list[str]], base: bytes, layout: Layout) -> Learner:
+    learner = Learner(task, *config)
+    learner.adopt(base, layout)
+    return learner
+
+
+class Workshop:
+    """What all simulated clients share."""
+
+    def __init__(self, task: Task, config: Config, base: bytes, layout: Layout, executor: Executor | None) -> None:
+        self.task, self.config, self.executor = task, config, executor
+        self.learners: dict[str, Learner] = {}
+        self.loaded = lru_cache(_SHARDS_IN_MEMORY)(lambda client: client.load())
+        self._recipe, self._key = (
+            partial(_learner, task, (config.seed, config.model.personal), base, layout),
+            secrets.token_hex(),
+        )
+
+    @cached_property
+    def _pickled(self) -> bytes:
+        pickled: bytes = cloudpickle.dumps(self._recipe)
+        return pickled
+
+    def pack(self, work: Work) -> remote.Parcel:
+        return remote.pack(self._key, self._pickled, work)
+
+
+class SimulatedTraining(Training):
+    def __init__(self, workshop: Workshop, link: MemoryLink, name: str, data: Any) -> None:
+        super().__init__(workshop.task, data, name, workshop.learners)
+        self._workshop, self._settings, self._link = workshop, workshop.config.simulation, link
+        self._rng = random.Random(f"client {workshop.config.seed} {name}")
+        typical = self._settings.train_seconds or float(self._settings.speed_spread > 0)
+        self._seconds = typical * self._rng.lognormvariate(0, self._settings.speed_spread)
+
+    def load(self) -> tuple[Any, Any]:
+        given = self._given.taken() if isinstance(self._given, Rows) else self._given
+        return self._split(datasets.load(self._workshop.task, given))
+
+    def _hold(self) -> None:
+        """Nothing, so that a fleet of any size fits in memory."""
+
+    def _parts(self) -> tuple[Any, Any]:
+        parts: tuple[Any, Any] = self._workshop.loaded(self)
+        return parts
+
+    async def _run(self, work: Callable[[], Work]) -> Product:
+        loop, executor = asyncio.get_running_loop(), self._workshop.executor
+        assert isinstance(loop, VirtualLoop)
+        if self._rng.random() < self._settings.dropout:
+            self._link.cut(self._rng.expovariate(1 / self._settings.dropout_seconds))
+        # An executor starts at once, so that clients overlap. Here, work that is cancelled meanwhile is never done.
+        future = executor and executor.submit(remote.perform, await thread.compute(lambda: self._workshop.pack(work())))
+        try:
+            await asyncio.sleep(self._seconds)
+            future = future or thread.executor.submit(lambda: self._learner.perform(work()))
+            return await loop.when_idle(future)
+        finally:
+            if future:
+                future.cancel()
