@@ -29,7 +29,7 @@ class Adapted(nn.Module):
     whole: nn.Module
 
     def __init__(self, base: Base, options: Options) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         whole = deepcopy(base.model)  # new modules around the same memory
         _adapt(whole, options)
         # As a child, `whole` would put its own name before every tensor's. So its children become this module's.
@@ -75,11 +75,11 @@ def _has_matrix(layer: nn.Module) -> bool:
 def _checkpointed(kind: Any) -> Any:
     """mlx-lm patches a block's class, once more at every call. A subclass keeps that from other models."""
     subclass: Any = type(kind.__name__, (kind,), {})
-    grad_checkpoint(subclass.__new__(subclass))
+    grad_checkpoint(subclass.__new__(subclass))  # type: ignore[no-untyped-call]
     return subclass
 
 
-def export(model: Adapted, folder: Path, options: Options) -> None:
+def export(model: nn.Module, folder: Path, options: Options) -> None:
     """The folder that mlx-lm takes as `--adapter-path`. A frozen A is part of it."""
     (folder / ADAPTER_WEIGHTS).write_bytes(tensors.to_bytes(tensors.flatten(model.parameters())))
     (folder / ADAPTER_CONFIG).write_text(json.dumps(adapter_config(options), indent=2) + "\n", encoding="utf-8")

@@ -103,7 +103,8 @@ def _tokenized(record: dict[str, Any], tokenizer: Any, options: Options) -> tupl
         dataset = ChatDataset([], tokenizer, chat, options.mask_prompt)
     elif text in record:
         _require_text(record, text)
-        return TextDataset([], tokenizer, text).process(record) if record[text].strip() else ([], 0)
+        dataset = TextDataset([], tokenizer, text)
+        return dataset.process(record) if record[text].strip() else ([], 0)
     else:
         found = printable(listing(map(repr, record))) or "no keys"
         raise FedmlxError(f'it has {found}; it needs "{chat}", or "{prompt}" and "{completion}", or "{text}"')

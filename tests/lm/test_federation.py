@@ -55,15 +55,15 @@ def arrays(model):
     [
         ("base", {}),
         ("four_bit", {}),
-        ("base", {"fine_tune_type": "dora", "freeze_a": True}),
+        ("base", {"freeze_a": True}),
         ("four_bit", {"fine_tune_type": "dora"}),
     ],
     ids=str,
 )
 async def test_mlx_lm_recalls_every_clients_facts_plain_and_fused(request, tmp_path, monkeypatch, which, options):
     base = request.getfixturevalue(which)
-    task = lm.task({"model": base, "keys": ["self_attn.v_proj", "mlp.down_proj"], **options})
-    result = await fedmlx.simulate(task, tiny.shards(tmp_path), settings(20, 8e-3 if "freeze_a" in options else 4e-3))
+    task = lm.task({"model": base, **options})
+    result = await fedmlx.simulate(task, tiny.shards(tmp_path), settings(25, 4e-3 if "freeze_a" in options else 2e-3))
     task.export(result.model, tmp_path)
     assert answers(base) != tiny.FACTS == answers(base, tmp_path)
     where = "--model", base, "--adapter-path", tmp_path, "--save-path", tmp_path / "fused"
