@@ -75,7 +75,7 @@ def _has_matrix(layer: nn.Module) -> bool:
 def _checkpointed(kind: Any) -> Any:
     """mlx-lm patches a block's class, once more at every call. A subclass keeps that from other models."""
     subclass: Any = type(kind.__name__, (kind,), {})
-    grad_checkpoint(subclass.__new__(subclass))  # type: ignore[no-untyped-call]
+    grad_checkpoint(subclass.__new__(subclass))
     return subclass
 
 

@@ -55,9 +55,7 @@ def _load(folder: Path, widen: bool) -> Base:
     try:
         # The coordinator chose this model, so nothing in its folder may run. Left unset, transformers would ask.
         model, config = utils.load_model(folder, trust_remote_code=False)
-        tokenizer = utils.load_tokenizer(  # type: ignore[no-untyped-call]
-            folder, {"trust_remote_code": False}, config.get("eos_token_id")
-        )
+        tokenizer = utils.load_tokenizer(folder, {"trust_remote_code": False}, config.get("eos_token_id"))
     except Exception as error:  # a damaged folder can fail anywhere in mlx-lm, transformers or tokenizers
         if "trust_remote_code" in str(error):
             raise FedmlxError(
