@@ -41,7 +41,10 @@ class Home:
             return cls(root / PublicKeys(invite.coordinator).id.hex() / name)
         found = sorted(card.parent for card in root.glob(f"*/*/{_CARD}") if card.parent.name == name)
         if len(found) > 1:
-            raise FedmlxError(f"{name} has joined several federations; choose with --home: {listing(map(str, found))}")
+            homes = listing(str(home) for home in sorted(found, key=lambda home: -(home / _CARD).stat().st_mtime))
+            raise FedmlxError(
+                f"{name} has joined several federations; give its --invite, or a --home (newest first): {homes}"
+            )
         if not found:
             raise FedmlxError(f"{name} has joined no federation; give the --invite that `fedmlx invite DIR` prints")
         return cls(found[0])

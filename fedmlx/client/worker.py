@@ -92,6 +92,7 @@ class Worker:
         self.finished = asyncio.Event()
 
     async def run(self, stay: bool) -> None:
+        self._leaving = asyncio.Event() if stay else self.finished
         topics, own = self._session.topics, self._session.identity.public.id
         self._link.subscribe(topics.client(own))
         link = asyncio.create_task(self._link.run(will=(topics.coordinator, packets.will(own))))
@@ -100,8 +101,9 @@ class Worker:
             await asyncio.shield(link)  # which must outlast the rest, to carry the goodbye
 
         try:
-            end = asyncio.Event() if stay else self.finished
-            await race(linked(), self._listen(), self._repeat(), self._sender.run(), self._tasks.run(), end.wait())
+            await race(
+                linked(), self._listen(), self._repeat(), self._sender.run(), self._tasks.run(), self._leaving.wait()
+            )
         finally:
             try:
                 self._send(Goodbye())
@@ -157,6 +159,8 @@ class Worker:
 
     def _beat(self) -> None:
         welcome = self._session.welcome
+        if self._leaving.is_set():
+            return  # the goodbye says it all, and the coordinator waits for it so as not to expect this client again
         if welcome is None:
             self._send(self._session.hello)
         else:
@@ -199,6 +203,8 @@ class Worker:
         if unsealed := outbox.unsealed(size := welcome.profile.chunk_size):
             return _Step("uploading", (unsealed[0], size), partial(outbox.seal, unsealed[0], size))
         assignment = orders.assignment if orders.assignment and orders.assignment.token not in outbox.entries else None
+        if assignment and self._step[:2] == ("training", (assignment.token, self._ready)):
+            return self._step  # nothing that comes up meanwhile is worth starting again for
         if release := assignment.model if assignment else orders.latest:
             if self._model != release.blob.content:
                 broadcast = assignment is not None and assignment.broadcast
@@ -209,7 +215,8 @@ class Worker:
             return _Step("uploading")
         if assignment:
             return _Step("training", (assignment.token, self._ready), partial(self._perform, assignment))
-        return _Step("finished" if orders.finished and not outbox.entries else "idle")
+        over = orders.finished and not outbox.entries and (self._output is None or orders.latest is not None)
+        return _Step("finished" if over else "idle")
 
     def _reconcile(self) -> None:
         step, before = self._next(), self._step
@@ -220,8 +227,8 @@ class Worker:
         self._step, self._busy = step, self._tasks.spawn(self._take(step.run)) if step.run else None
         if step.activity == "finished":
             log.info("the run is over")
-            self._speak()
             self.finished.set()
+            self._speak()
         else:
             self.finished.clear()
 

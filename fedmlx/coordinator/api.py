@@ -77,8 +77,9 @@ class Run:
 
 @asynccontextmanager
 async def open_run(
-    task: TaskSource, config: Config, folder: StateFolder, wall: Callable[[], float] = time.time
+    task: TaskSource, config: Config, folder: StateFolder, wall: Callable[[], float] = time.time, strict: bool = False
 ) -> AsyncIterator[Run]:
+    """With `strict`, every error in the task is raised."""
     rule = config.aggregation.rule
     if isinstance(rule, str):
         rule = aggregation.weighted if rule in BUILT_IN_RULES else await compute(lookup, rule, Path())
@@ -87,7 +88,7 @@ async def open_run(
     model = await compute(lambda: GlobalModel(configured(task, config.options), config, rule))
     with folder.create().held():
         async with open_store(folder) as store:
-            ledger = Ledger(store, config, model, wall)
+            ledger = Ledger(store, config, model, wall, strict)
             yield Run(store, ledger, await ledger.open(), config, wall)
 
 
@@ -138,6 +139,8 @@ class Coordinator(Service):
                 self._folder.path,
             ),
         )
+        if self._run.stage.job is None:
+            log.info("this run is over; raise rounds.total to go on, or delete its state folder to start again")
         log.info("evaluating on %s", await compute(hardware.describe))
         return self._daemon.run(self._stay)
 

@@ -204,6 +204,7 @@ class Daemon:
             changes = [(name in expected, name) for name in expected ^ self._expected]
             await db.each("UPDATE clients SET expected = ? WHERE name = ?", changes)
         self._expected = expected
+        self._desk.spoke.set()
         return {name for effect in effects for name in self._apply(effect)}
 
     def _apply(self, effect: Effect) -> list[str]:
@@ -293,10 +294,10 @@ class Daemon:
         await self.finished.wait()
         began, desk = self._clock(), self._desk
         patience = max(_FAREWELL, 3 * self._config.broker.heartbeat)
-        while owed := [name for name in self._rounds.expected if desk.seats[name].heartbeat.activity != "finished"]:
+        while owed := [name for name in self._expected if desk.seats[name].heartbeat.activity != "finished"]:
             leave_at = min(max(began, desk.last_fetch), began + self._config.rounds.timeout) + patience
             if self._clock() >= leave_at:
                 log.warning("%s did not hear that the run is over; --stay would wait", listing(sorted(owed)))
                 return
             desk.spoke.clear()
-            await within(min(1.0, leave_at - self._clock()), desk.spoke.wait())
+            await within(leave_at - self._clock(), desk.spoke.wait())

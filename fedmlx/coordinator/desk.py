@@ -128,7 +128,7 @@ class Desk:
                 ask = partial(self._gateway.send, member)
                 self._uploads.offer(seat.assignment, message, admitted.signed, ask, partial(self._heard, name))
             case Failure(token=token) if token == open_token:
-                self._emit(Refused(token, printable(message.error, 400)))
+                self._emit(Refused(token, message.error))
             case Update(token=token) | Failure(token=token):
                 await self._look_up(member, {token})
                 if seat.verdicts.get(token) is _UNKNOWN:
@@ -137,7 +137,7 @@ class Desk:
             case Goodbye():
                 self._presence.left(name)
             case BadPacket() if open_token:
-                self._emit(Refused(open_token, printable(str(message), 400)))
+                self._emit(Refused(open_token, str(message)))
             case _:
                 self._refusals.note(name, str(message) if isinstance(message, BadPacket) else "not a client's message")
 

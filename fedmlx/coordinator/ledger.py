@@ -5,7 +5,7 @@ import hashlib
 import logging
 import sqlite3
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import msgspec
 
@@ -23,6 +23,8 @@ from fedmlx.learning.thread import compute
 
 log = logging.getLogger(__name__)
 
+_FROM_CLIENTS = ("train_", "val_")
+
 
 async def resume(store: Store, model: GlobalModel) -> None:
     """Make `model` the one that the stored run began with."""
@@ -38,9 +40,11 @@ class Ledger:
     head: Version
     checkpoint: Checkpoint
 
-    def __init__(self, store: Store, config: Config, model: GlobalModel, wall: Callable[[], float]) -> None:
+    def __init__(
+        self, store: Store, config: Config, model: GlobalModel, wall: Callable[[], float], strict: bool
+    ) -> None:
         self._store, self._folder, self._config, self._wall = store, store.folder, config, wall
-        self.model = model
+        self.model, self._strict = model, strict
 
     async def open(self) -> Stage:
         """Begin a run, or take up the stored one."""
@@ -66,18 +70,25 @@ class Ledger:
 
     async def _evaluate_first(self, checkpoint: Checkpoint) -> dict[str, float]:
         """Finds a bad test file or a misspelt metric at the start, and not after the first round."""
-        metrics, (watched, _) = await compute(self.model.evaluate, checkpoint.weights), self._config.best
-        reported = watched.startswith(("train_", "val_"))
-        if (
-            (self._config.evaluation.best or self._config.evaluation.patience)
-            and not reported
-            and watched not in metrics
-        ):
-            raise FedmlxError(
-                f"evaluation.best watches {watched}, which is not measured; "
-                f"{suggest(watched, [*metrics, 'train_loss'])}"
-            )
+        metrics = await compute(self.model.evaluate, checkpoint.weights)
+        if not self._config.best[0].startswith(_FROM_CLIENTS):
+            self._require_watched_among([*metrics, "train_loss"])
         return metrics
+
+    def _require_watched_among(self, names: Collection[str]) -> None:
+        settings, (watched, _) = self._config.evaluation, self._config.best
+        if (settings.best or settings.patience) and watched not in names:
+            raise FedmlxError(f"evaluation.best watches {watched}, which is not measured; {suggest(watched, names)}")
+
+    def _evaluate(self, checkpoint: Checkpoint) -> dict[str, float]:
+        """It worked on the first weights. If others trip it, stopping would only meet the same ones at each restart."""
+        try:
+            return self.model.evaluate(checkpoint.weights)
+        except Exception:
+            if self._strict:
+                raise
+            log.exception("the task's evaluation raised an error, so this round has no central metrics")
+            return {}
 
     async def _begin(self) -> None:
         first, base = await compute(self.model.begin)
@@ -126,7 +137,8 @@ class Ledger:
             try:
                 after, metrics = await compute(self._advance, stage, rows, members)
             except Diverged as error:
-                return Aborted(tuple(Refused(row["token"], str(error)) for row in rows))
+                sizes = [await asyncio.to_thread(screening.magnitude, self._folder.update(r["token"])) for r in rows]
+                return Aborted((Refused(rows[sizes.index(max(sizes))]["token"], f"{error}, and it is the largest"),))
             saved = await self._save(after, metrics)
         blobs = [assignments.update_of(row["signed"]).blob for row in rows]
         async with self._store.writing() as db:
@@ -172,15 +184,16 @@ class Ledger:
         shapes = {
             row["token"]: str(sorted(screening.shapes(self._folder.update(row["token"])).items())) for row in rows
         }
-        usual = Counter(shapes.values()).most_common(1)[0][0]
-        reason = "its statistics have other names or shapes than most clients' have"
-        return tuple(Refused(token, reason) for token, own in shapes.items() if own != usual)
+        (first, most), *others = Counter(shapes.values()).most_common(2)
+        usual = None if others and others[0][1] == most else first  # in a tie, nobody is known to be right
+        reason = "its statistics have other names or shapes than other clients' have: "
+        return tuple(Refused(token, reason + own) for token, own in shapes.items() if own != usual)
 
     def _advance(self, stage: Stage, rows: Sequence[sqlite3.Row], members: int) -> tuple[Checkpoint, dict[str, float]]:
         paths = [self._folder.update(row["token"]) for row in rows]
         if stage.job == "statistics":
             after = self.model.prepare(self.checkpoint, paths)
-            return after, self.model.evaluate(after.weights)
+            return after, self._evaluate(after)
         settings = self._config.aggregation
         counts = [min(row["examples"], settings.max_examples or row["examples"]) for row in rows]
         codes = [msgspec.json.decode(row["settings"])["compression"] for row in rows]  # as assigned
@@ -193,7 +206,7 @@ class Ledger:
         after, of_step = self.model.step(self.checkpoint, updates, stage.round, members)
         reports = [assignments.update_of(row["signed"]).metrics for row in rows]
         trained = evaluation.pooled(zip(counts, reports, strict=True), "train_")
-        return after, trained | of_step | self.model.evaluate(after.weights)
+        return after, trained | of_step | self._evaluate(after)
 
     async def _pool_validation(self, db: Transaction, started_from: set[int]) -> None:
         """Clients validate the version that they receive, so the figures belong to that one's checkpoint."""
@@ -204,8 +217,13 @@ class Ledger:
 
     async def _stage(self, db: Transaction) -> Stage:
         head, total = self.head, self._config.rounds.total
+        prefix = self._config.best[0].partition("_")[0] + "_"
+        if prefix in _FROM_CLIENTS and self._config.evaluation.best:
+            names = {name for version in (await versions.kept(db)).values() for name in version.metrics}
+            if reported := {name for name in names if name.startswith(prefix)}:
+                self._require_watched_among(reported)
         job: Job | None = "train"
-        if self.model.task.statistics and head.kind == "start":
+        if self.model.task.statistics and head.checkpoint == 1:  # the start, even by way of a rollback
             job = "statistics"
         elif (total is not None and head.round >= total) or await self._out_of_patience(db):
             job = "evaluate" if self._config.evaluation.validation and head.kind != "evaluate" else None

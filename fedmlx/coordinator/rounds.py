@@ -30,6 +30,7 @@ from fedmlx.coordinator.events import (
     Ticket,
 )
 from fedmlx.errors import listing
+from fedmlx.text import printable
 
 GRACE = 30.0  # seconds that clients get to come back after a restart or a lost broker
 _LONGEST_REST = 60.0
@@ -216,7 +217,7 @@ class Rounds:
         """The client rests before it is asked again in this round, for longer each time."""
         rest = min(2 * self._rests.get(ticket.client, (0.5, 0.0))[0], _LONGEST_REST)
         self._rests[ticket.client] = (rest, now + rest)
-        return self._close(ticket, "refused", reason)
+        return self._close(ticket, "refused", printable(reason, 400))  # it may quote the client
 
     def _close(self, ticket: Ticket, outcome: Literal["not_needed", "refused"], reason: str) -> Close:
         del self.tickets[ticket.token]

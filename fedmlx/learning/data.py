@@ -21,10 +21,13 @@ def load(task: Task, source: Any) -> Any:
     data, what = source, "the data"
     if isinstance(source, str | os.PathLike):
         path, what = Path(source), f"the data in {source}"
-        data = task.load(path) if task.load else tuple(map(as_array, readers.read(path, task.schema)))
+        data = task.load(path) if task.load else readers.read(path, task.schema)
     arrays = columns(data)
     if arrays and len(lengths := {len(array) for array in arrays}) > 1 and task.batches is None:
         raise FedmlxError(f"the arrays of {what} have {' and '.join(map(str, sorted(lengths)))} rows; they must agree")
+    if arrays and task.load is None and (task.batches is None or data is not source):
+        # Arrays in memory become what the same arrays in a file would, so that a test runs the task as a fleet does.
+        data = _like(data, [as_array(array) if _numeric(array) else array for array in arrays])
     if not arrays and task.batches is None and task.train is None:
         raise FedmlxError(
             f"{what} is a {type(data).__name__}; make it a tuple or dict of arrays, or give the task a batches function"
@@ -44,7 +47,7 @@ def size(data: Any) -> int:
 
 def weight(task: Task, data: Any) -> int | float:
     value = task.weight(data) if task.weight else size(data)
-    number: int | float = value.item() if isinstance(value, mx.array | np.generic) else value
+    number: int | float = value.item() if isinstance(value, mx.array | np.ndarray | np.generic) else value
     return number
 
 
@@ -52,7 +55,14 @@ def take(data: Any, rows: np.ndarray) -> Any:
     """These rows of `data`, in the same kind of container."""
     if not (arrays := columns(data)):
         return [data[row] for row in rows.tolist()]
-    parts = [array[mx.array(rows) if isinstance(array, mx.array) else rows] for array in arrays]
+    return _like(data, [array[mx.array(rows) if isinstance(array, mx.array) else rows] for array in arrays])
+
+
+def _numeric(array: Any) -> bool:
+    return isinstance(array, mx.array) or array.dtype.kind in "biuf"
+
+
+def _like(data: Any, parts: list[Any]) -> Any:
     if isinstance(data, Mapping):
         return dict(zip(data, parts, strict=True))
     return tuple(parts) if isinstance(data, tuple) else parts[0]

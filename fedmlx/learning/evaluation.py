@@ -46,11 +46,11 @@ def evaluate(
 
 
 def pooled(reports: Iterable[tuple[float, Mapping[str, float]]], prefix: str, spread: bool = False) -> dict[str, float]:
-    """Each metric's weighted mean over the clients that gave it, and with `spread` its weighted standard deviation."""
+    """Each metric's weighted mean over the clients that gave a number, and with `spread` its deviation."""
     samples = defaultdict(list)
     for weight, metrics in reports:
         for name, value in metrics.items():
-            if weight > 0:
+            if weight > 0 and math.isfinite(value):
                 samples[name].append((weight, value))
     result = {}
     for name, pairs in samples.items():

@@ -37,6 +37,13 @@ def shapes(path: Path) -> dict[str, Shape]:
         return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
 
 
+def magnitude(path: Path) -> float:
+    """The largest number in a file that has been screened."""
+    with safe_open(path, "numpy") as file:
+        arrays = map(file.get_tensor, file.keys())
+        return max((float(np.abs(array).max(initial=0)) for array in arrays if array.dtype.kind == "f"), default=0.0)
+
+
 def update_fault(path: Path, layout: Layout, code: Codec) -> str | None:
     expected: dict[str, Shape] = {}
     checks = {}

@@ -93,6 +93,8 @@ class GlobalModel:
             return {}
         if self._test_data is None:
             self._test_data = datasets.load(self.task, settings.data)
+            if datasets.columns(self._test_data) and not datasets.size(self._test_data):
+                raise FedmlxError("evaluation.data has no rows; give it some, or leave it out")
         with hardware.using("cpu" if client.device == "cpu" else "auto", client.threads):
             mx.random.seed(self._config.seed)
             batch_size = settings.batch_size or client.batch_size
@@ -186,5 +188,5 @@ def _not_finite(weights: Tensors) -> list[str]:
 def _checked(checkpoint: Checkpoint) -> Checkpoint:
     mx.eval(checkpoint.weights, checkpoint.training)
     if broken := _not_finite(checkpoint.weights):
-        raise Diverged(f"together, this round's updates would leave NaN or infinity in {listing(broken)}")
+        raise Diverged(f"with this update, the round would leave NaN or infinity in {listing(broken)}")
     return checkpoint

@@ -1,4 +1,4 @@
-"""Every bound on what a peer may send or cost. docs/limits.md lists them for users."""
+"""Every bound on what a peer may send or cost. docs/security.md lists them for users."""
 
 MAX_MESSAGE = 32 * 1024  # bytes in the body of a control message
 MAX_PACKET = 2 * 2**20  # bytes in anything that is worth a look

@@ -99,7 +99,7 @@ async def _federate(
     files.private_folder(homes)
     loop, epoch = asyncio.get_running_loop(), time.time()
     wall = (lambda: epoch + loop.time()) if faults.timed(config) else time.time
-    async with open_run(task, config, StateFolder(state, durable=False), wall) as run:
+    async with open_run(task, config, StateFolder(state, durable=False), wall, strict=True) as run:
         data = await compute(shards.from_config, run.ledger.model.task, config) if data is None else data
         return await _with_fleet(run, {client_name(str(name)): shard for name, shard in data.items()}, homes, executor)
 

@@ -49,7 +49,7 @@ class MqttLink:
         self._outbox: asyncio.Queue[Callable[[aiomqtt.Client], Awaitable[object]]] = asyncio.Queue()
         self._echoes: asyncio.Queue[int] = asyncio.Queue()
         self._failed_probes = 0
-        self._up = self._ever_up = False
+        self._up = self._ever_up = self._complained = False
         try:
             self._tls = ssl.create_default_context(cadata=access.ca) if self._address.tls else None
         except (ssl.SSLError, ValueError, TypeError):
@@ -92,7 +92,7 @@ class MqttLink:
                     pause, cause = 0.1, f"lost the broker at {self._address}."
                 if cause != complaint or clock() > reported + _REMINDER:
                     log.warning("%s Trying again", cause if cause[-1] in ".?" else f"{cause}.")
-                    complaint, reported = cause, clock()
+                    complaint, reported, self._complained = cause, clock(), True
             finally:
                 self._go_down()
             await asyncio.sleep(pause * random.uniform(0.5, 1.0))
@@ -105,8 +105,8 @@ class MqttLink:
         if isinstance(error, MqttConnectError) and error.rc in _BAD_LOGIN:
             who = f"the login of {self._access.username!r}" if self._access.username else "a connection with no login"
             return (
-                f"{where} refused {who}. Check that it is this federation's broker, and broker.username and "
-                "broker.password_file; after a change, clients need a new invite"
+                f"{where} refused {who}. A client needs a new invite after the coordinator's login or state folder "
+                "has changed. For the coordinator, check broker.url, broker.username and broker.password_file"
             )
         if isinstance(cause := error.__context__, ssl.SSLCertVerificationError):
             return (
@@ -186,8 +186,9 @@ class MqttLink:
             for topic in missing:
                 await self._subscribe(client, topic)
             subscribed |= missing
-        if self._ever_up:
-            log.info("reached the broker again")
+        if self._complained:
+            log.info("reached the broker")
+            self._complained = False
         self._up = self._ever_up = True
         self.inbox.put(Status.UP)
         while True:

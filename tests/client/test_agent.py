@@ -9,10 +9,10 @@ import mlx.nn as nn
 import numpy as np
 import pytest
 
-from fedmlx import Agent, Coordinator, FedmlxError, Task
+from fedmlx import Agent, Coordinator, FedmlxError, Task, parameters
 from fedmlx.concurrency import stop
 from fedmlx.protocol import packets
-from fedmlx.protocol.messages import KINDS, Goodbye, Update
+from fedmlx.protocol.messages import KINDS, Goodbye, Heartbeat, Update
 from tests.support import linear
 from tests.support.rig import query, rig, until, virtual
 
@@ -189,6 +189,44 @@ async def test_output_holds_the_final_model_even_on_a_client_that_was_not_drawn(
     assert not np.array_equal(final, linear.START)
     for name in "abc":
         np.testing.assert_array_equal(linear.vector(nn.Linear(3, 1).load_weights(str(tmp_path / f"{name}.npz"))), final)
+
+
+@virtual
+async def test_an_agent_does_not_leave_before_its_output_is_final(tmp_path):
+    config, out = linear.config(2, rounds={"min_clients": 1}), tmp_path / "out.npz"
+    async with rig(tmp_path) as fleet:
+        async with fleet.coordinator(config):
+            agent = await fleet.agent("a", seconds=1, output=out)
+            fleet.broker.meddle = lambda topic, packet: [packet] * (fleet.rounds_done() < 2)
+            await until(lambda: fleet.rounds_done() == 2)
+        async with fleet.coordinator(config, stay=True):
+            # The new coordinator hears of the update, but not that this client follows the model.
+            fleet.broker.meddle = lambda topic, packet: [packet] * (packet[1] != KINDS[Heartbeat])
+            await asyncio.sleep(20)
+            fleet.broker.meddle = lambda topic, packet: [packet]
+            await agent
+    np.testing.assert_array_equal(linear.vector(mx.load(str(out))), linear.vector(parameters(fleet.state)))
+
+
+@virtual
+async def test_in_buffered_mode_a_verdict_does_not_disturb_the_training_in_progress(tmp_path):
+    config = linear.config(6, aggregation={"mode": "buffered", "buffer": 3}, model={"personal": ["bias"]})
+    async with rig(tmp_path, config) as fleet:
+        agent = await fleet.agent("a", seconds=1.3, output=tmp_path / "out.npz")
+        await asyncio.gather(agent, await fleet.agent("b", seconds=1))
+    assert query(fleet.state, "SELECT * FROM refusals") == []
+    assert agent.training.performed <= len(query(fleet.state, "SELECT * FROM assignments WHERE client = 'a'"))
+
+
+@virtual
+async def test_a_run_ends_at_once_and_expects_back_only_those_who_stay(tmp_path):
+    config = linear.config(1)
+    async with rig(tmp_path) as fleet:
+        async with fleet.coordinator(config):
+            await fleet.agent("a")
+            await fleet.agent("b", stay=True)
+            await asyncio.wait_for(fleet.running, 1)
+        assert query(fleet.state, "SELECT name FROM clients WHERE expected") == [("b",)]
 
 
 @virtual

@@ -1,8 +1,11 @@
 """Whatever a member sends, it is refused with a reason that both sides see, and the round goes on."""
 
+import math
+
 import numpy as np
 import pytest
 
+from fedmlx import Task
 from fedmlx.protocol.blobs import Manifest
 from fedmlx.protocol.messages import Update
 from tests.support import linear
@@ -51,6 +54,26 @@ async def test_a_bad_update_is_refused(tmp_path, reason):
         assert await fleet.refusals() == [("p", verdict.reason, 1)]
         np.testing.assert_allclose(await fleet.weights(), linear.FEDAVG["after_each_round"][0], atol=1e-6)
         assert not list((fleet.state / "spool").iterdir())
+
+
+@virtual
+async def test_a_reason_stays_short_however_long_the_name_that_it_quotes(tmp_path):
+    async with rig(tmp_path, linear.config(1, rounds={"min_clients": 1})) as fleet:
+        puppet = await fleet.puppet("p")
+        puppet.send(
+            update := puppet.update(await puppet.assignment(), tensors(**{"x" * 1000: np.zeros(0, np.float32)}))
+        )
+        assert len((await puppet.verdict(update.token)).reason) == 400
+
+
+@virtual
+async def test_weights_that_trip_the_evaluation_do_not_stop_the_coordinator(tmp_path, caplog):
+    task = Task(linear.model, linear.loss, evaluate=lambda model, data: {"exp": math.exp(model.bias.item())})
+    config = linear.config(1, rounds={"min_clients": 1}, evaluation={"data": linear.SHARDS["a"]})
+    async with rig(tmp_path, config, task) as fleet:
+        puppet = await fleet.puppet("p")
+        puppet.send(update := puppet.update(await puppet.assignment(), **bias(1000)))
+        assert (await puppet.verdict(update.token)).outcome == "accepted" and "OverflowError" in caplog.text
 
 
 @virtual

@@ -5,6 +5,9 @@ import numpy as np
 import pytest
 
 from fedmlx import FedmlxError, Task, parameters, simulate
+from fedmlx.coordinator import versions
+from fedmlx.coordinator.folder import StateFolder
+from fedmlx.coordinator.store import open_store
 from tests.support import linear
 
 TEST = {"data": linear.SHARDS["c"]}
@@ -75,9 +78,19 @@ async def test_a_run_stops_early_and_keeps_its_best_round(tmp_path, evaluation, 
     assert parameters(tmp_path, "best")["bias"].item() == pytest.approx(3.1)
 
 
-async def test_a_misspelt_metric_is_refused_before_round_one():
-    with pytest.raises(FedmlxError, match="watches los, which is not measured; did you mean loss"):
-        await simulate(linear.task, linear.SHARDS, linear.config(evaluation=TEST | {"best": "min:los"}))
+@pytest.mark.parametrize("metric", ["los", "train_los", "val_los"])
+async def test_a_misspelt_metric_is_refused(metric):
+    config = linear.config(evaluation=TEST | {"best": f"min:{metric}", "validation": 0.3})
+    with pytest.raises(FedmlxError, match=f"watches {metric}, which is not measured; did you mean {metric}s"):
+        await simulate(linear.task, linear.SHARDS, config)
+
+
+async def test_one_clients_nan_does_not_blank_a_pooled_metric():
+    def train(model, data, context):
+        return {"figure": np.nan if context.name == "a" else model(data[0]).size}  # the shards were NumPy's
+
+    result = await simulate(Task(linear.model, train=train), linear.SHARDS, linear.config(1))
+    assert result.history[0]["metrics"] == {"train_figure": (5 * 5 + 11 * 11) / 16}
 
 
 def centred(statistics):
@@ -107,11 +120,21 @@ async def test_statistics_are_pooled_over_all_clients_before_round_one(tmp_path)
     np.testing.assert_allclose(linear.vector(result.model), w, atol=1e-6)
 
 
-@pytest.mark.parametrize("odd", [np.zeros(2), np.full(3, np.nan)])
+@pytest.mark.parametrize("odd", [np.zeros(2), np.full(3, np.nan), np.full(3, 1e99)])
 async def test_odd_statistics_are_left_out(odd):
     task = centred(lambda data: {"sum": odd if len(data[0]) == 2 else data[0].sum(axis=0), "rows": len(data[0])})
     model = (await simulate(task, linear.SHARDS, linear.config(1))).model
     np.testing.assert_allclose(model.mean, np.vstack([linear.SHARDS[name][0] for name in "bc"]).mean(axis=0), atol=1e-7)
+
+
+async def test_statistics_that_two_clients_dispute_are_asked_for_again_even_after_a_rollback(tmp_path):
+    shards = {name: linear.SHARDS[name] for name in "ab"}
+    with pytest.raises(FedmlxError, match="a's is refused: its statistics have other names or shapes"):
+        await simulate(centred(lambda data: {"sum": data[0]}), shards, linear.config(1), state=tmp_path)
+    async with open_store(StateFolder(tmp_path)) as store:
+        await versions.rollback(store, 0)
+    task = centred(lambda data: {"sum": mx.ones(3), "rows": 1})
+    assert (await simulate(task, shards, linear.config(1), state=tmp_path)).model.mean.tolist() == [1, 1, 1]
 
 
 async def test_the_uniform_rule_counts_every_client_the_same():
