@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from fedmlx.cli import demo, inspecting, running, setting_up
+from fedmlx.cli import demo, doctor, inspecting, running, setting_up
 from fedmlx.errors import FedmlxError
 
 app = typer.Typer(
@@ -27,6 +27,7 @@ for command in (
     inspecting.export,
     setting_up.revoke,
     setting_up.rollback,
+    doctor.doctor,
 ):
     app.command()(command)
 

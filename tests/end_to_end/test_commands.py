@@ -81,6 +81,14 @@ def test_history_parameters_and_rollback(finished):
     assert weight["values"][0] == pytest.approx(expected)
 
 
+def test_doctor_times_training_and_the_broker_and_names_a_refused_login(golden, processes, mosquitto):
+    invite = processes.output("invite", ".", f"--set=broker.url={mosquitto().url}")
+    report = processes.output("doctor", "--invite", invite)
+    assert re.search(r"^CPU +[1-9]\d* steps a second", report, re.M) and re.search(r"^broker +[\d.]+ ms", report, re.M)
+    locked = processes.output("invite", ".", f"--set=broker.url={mosquitto(login=('u', 'p')).url}")
+    assert "refused a connection with no login" in processes.complaint("doctor", "--invite", locked)
+
+
 def test_reading_commands_do_not_import_mlx(golden, finished):
     for words in (["--help"], ["status", "."], ["history", "."], ["invite", "."]):
         command = [sys.executable, "-X", "importtime", "-m", "fedmlx", *words]
