@@ -2,7 +2,7 @@
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 
-.PHONY: demo test lint constraints
+.PHONY: demo test lint bench constraints
 
 demo: .venv-demo/installed
 	.venv-demo/bin/fedmlx demo
@@ -15,6 +15,15 @@ lint: .venv/installed
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+# Needs Mosquitto, and an otherwise idle machine.
+bench: .venv/installed .venv-peers/installed
+	.venv/bin/python benchmarks/speed/compare.py --peers .venv-peers/bin/python $(ARGS)
+
+.venv-peers/installed: benchmarks/speed/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --requirement $<
+	@touch $@
 
 # After a change to the dependencies in pyproject.toml. Needs uv.
 constraints:

@@ -3,6 +3,7 @@
     python benchmarks/fashion_mnist.py table     an MLP on 100 clients, under three splits and two server steps
     python benchmarks/fashion_mnist.py cnn       the CNN of Flower's niid_bench baseline; minutes a round on a CPU
     python benchmarks/fashion_mnist.py buffered  virtual time to 80% when clients differ in speed
+    python benchmarks/fashion_mnist.py codes     accuracy and bytes under each compression, both ways
 
 Fashion-MNIST is by Han Xiao, Kashif Rasul and Roland Vollgraf (Zalando Research, 2017), under the MIT licence.
 """
@@ -148,8 +149,21 @@ def buffered(bench: Bench, splits: list[str]) -> None:
         print(f"{seed:<5} {seconds[0]:<9.0f} {seconds[1]:<13.0f} {seconds[0] / seconds[1]:.1f}", flush=True)
 
 
+def codes(bench: Bench, splits: list[str]) -> None:
+    print("code       best   MB up a round")
+    for code in ("none", "int8", "int4", "topk:0.05"):
+        config = {
+            "rounds": {"total": 100, "max_clients": 10},
+            "server": {"compression": code},
+            "client": {"batch_size": 50, "compression": code},
+            "simulation": {"clients": 100, "split": splits[0] if splits else "dirichlet:0.5"},
+        }
+        history = bench.run(mlp, config)
+        print(f"{code:10} {max(map(accuracy, history)):.1f}%  {history[-1]['bytes_up'] / 1e6:.2f}", flush=True)
+
+
 if __name__ == "__main__":
-    experiments = {"table": table, "cnn": flower_cnn, "buffered": buffered}
+    experiments = {"table": table, "cnn": flower_cnn, "buffered": buffered, "codes": codes}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("experiment", choices=experiments)
     parser.add_argument("--split", action="append", default=[], choices=REFERENCE, help="only this split")

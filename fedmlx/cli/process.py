@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import multiprocessing
 import os
 import signal
 import sys
@@ -37,6 +38,8 @@ def run(main: Coroutine[Any, Any, T], *, daemon: bool = False) -> T:
     def leave(number: int) -> NoReturn:
         """Without waiting for the MLX thread, which may be deep in a task's own code. All that matters is on disk."""
         sys.stdout.flush()
+        for worker in multiprocessing.active_children():  # of `simulate --workers`
+            worker.kill()
         os._exit(0 if daemon and number == signal.SIGTERM else 128 + number)
 
     async def supervised() -> T:

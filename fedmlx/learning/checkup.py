@@ -21,7 +21,8 @@ class Trial(NamedTuple):
 
 
 def _model() -> nn.Module:
-    return nn.Sequential(nn.Linear(784, 200), nn.ReLU(), nn.Linear(200, 200), nn.ReLU(), nn.Linear(200, 10))
+    """Smooth, since a rounding error that flips one ReLU would look like a disagreement."""
+    return nn.Sequential(nn.Linear(784, 200), nn.Tanh(), nn.Linear(200, 200), nn.Tanh(), nn.Linear(200, 10))
 
 
 def trial(device: str) -> Trial:

@@ -2,10 +2,12 @@
 
 import asyncio
 import errno
+import gc
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+import psutil
 import pytest
 
 from fedmlx import Coordinator, FedmlxError, Task, files, parameters, simulate
@@ -152,6 +154,23 @@ async def test_a_restart_keeps_held_updates_and_open_assignments(tmp_path, damag
         async with fleet.coordinator(config):
             np.testing.assert_allclose(await fleet.weights(), linear.FEDAVG["after_each_round"][0], atol=1e-6)
         assert [agent.training.performed for agent in agents] == [1 + damaged, 1, 1]
+
+
+@pytest.mark.parametrize("mode", ["sync", "buffered"])
+@virtual
+async def test_neither_side_keeps_an_object_or_a_file_for_each_round(tmp_path, mode):
+    async def census(number):
+        await until(lambda: fleet.rounds_done() >= number)
+        fleet.broker.traffic.clear()
+        gc.collect()
+        return np.array([len(gc.get_objects()), psutil.Process().num_fds(), len(list(tmp_path.rglob("*")))])
+
+    config = linear.config(None, ADAM | {"compression": "int8"}, aggregation={"mode": mode, "buffer": 2})
+    async with rig(tmp_path, config) as fleet:
+        for name in "ab":
+            await fleet.agent(name, seconds=0.1)
+        early, late = await census(40), await census(240)
+    assert (late - early < [150, 10, 10]).all()  # each less than one a round
 
 
 async def test_one_coordinator_at_a_time_holds_a_folder(tmp_path):

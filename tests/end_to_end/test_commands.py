@@ -57,6 +57,23 @@ def test_export_writes_exactly_the_path_and_any_kept_round(golden, finished):
     assert json.loads(zipfile.ZipFile(golden / "second.npz").comment)["round"] == "2"
 
 
+def test_a_bfloat16_model_exports_whole_and_as_bfloat16_with_the_frozen_tensors_of_its_run(golden, processes):
+    with (golden / "task.py").open("a") as task:
+        task.write(
+            "import os\n"
+            "def half():\n"
+            "    made = model().freeze(keys='bias')\n"
+            "    made.bias = mx.array([float(os.path.exists('state/base.safetensors'))])  # 0 at first, 1 ever after\n"
+            "    return made.apply(lambda value: value.astype(mx.bfloat16))\n"
+            "task = Task(half, task.loss)\n"
+        )
+    processes.output("simulate", ".", "--state=state")
+    processes.output("export", ".", "out.safetensors")
+    exported = mx.load(str(golden / "out.safetensors"))
+    assert {value.dtype for value in exported.values()} == {mx.bfloat16}
+    assert exported["bias"].item() == 0 and exported["weight"][0, 0].item() == pytest.approx(0.45, abs=0.005)
+
+
 def test_export_with_no_suffix_lets_the_task_fill_a_folder(golden, finished):
     assert "give the task an export function" in finished.complaint("export", ".", "out")
     with (golden / "task.py").open("a") as task:

@@ -3,9 +3,11 @@
 import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import suppress
 
 import mlx.nn as nn
 import numpy as np
+import psutil
 import pytest
 
 from fedmlx import Task, parameters, simulate, templates
@@ -54,6 +56,21 @@ def test_workers_and_a_dask_cluster_that_lacks_the_task_give_the_same_bits(tmp_p
         for flags in ((), ("--workers=2",), (f"--dask=tcp://127.0.0.1:{port}",))
     )
     assert here == pooled == clustered
+
+
+def test_a_simulation_that_is_stopped_leaves_no_worker(tmp_path, processes):
+    templates.write("digits", tmp_path)
+    simulation = processes.start("simulate", ".", "--workers=2", "--set=rounds.total=1000000")
+    eventually(lambda: "round 1/" in simulation.output)
+    children = psutil.Process(simulation.pid).children()
+    simulation.terminate()
+
+    def ended(child):
+        with suppress(psutil.NoSuchProcess):
+            return child.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    assert len(children) >= 2 and eventually(lambda: all(map(ended, children)))
 
 
 async def test_only_the_shards_of_clients_that_are_drawn_are_loaded():

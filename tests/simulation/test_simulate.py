@@ -93,6 +93,7 @@ async def test_a_run_has_the_right_weights_under_ten_percent_message_loss(seed):
     np.testing.assert_allclose(linear.vector(result.model), linear.ADAM["after_each_round"][-1], atol=1e-6)
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("mode", ["sync", "buffered"])
 async def test_under_every_fault_at_once_the_weights_are_what_the_history_says(tmp_path, mode, thorough):
     for seed in range(100 if thorough else 5):

@@ -1,0 +1,86 @@
+"""fedmlx beside its peers on loopback. The two sides of each ratio are measured one after the other, several times."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable
+
+import ours
+from measures import Measure
+
+QUIET = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
+SIZES = {"8x0.8": (8, 0.8, 20), "8x10": (8, 10, 6), "32x10": (32, 10, 4), "8x100": (8, 100, 3)}  # and rounds
+
+
+def script(python: str, name: str, *words: object) -> Measure:
+    done = subprocess.run([python, ours.HERE / name, *map(str, words)], env=os.environ | QUIET, capture_output=True)
+    if done.returncode:
+        sys.exit(done.stderr.decode()[-3000:])
+    return Measure(*json.loads(done.stdout.splitlines()[-1]))
+
+
+def spread(values: Iterable[float]) -> str:
+    least, *_, most = (values := sorted(values)) * 2
+    return f"{statistics.median(values):.3g} ({least:.3g} to {most:.3g})"
+
+
+def report(title: str, runs: list[dict[str, Measure]]) -> None:
+    """Each side's seconds a round, and how many times faster it is than the first."""
+    print(f"\n{title}")
+    reference = next(iter(runs[0]))
+    for side, last in runs[-1].items():
+        ratios = spread(run[reference].seconds / run[side].seconds for run in runs)
+        memory = f"peak {max(run[side].megabytes for run in runs):.0f} MB" if last.megabytes else ""
+        traffic = f"up {last.bytes_up / 1e6:.1f} MB, down {last.bytes_down / 1e6:.1f} MB" if last.bytes_up else ""
+        seconds = statistics.median(run[side].seconds for run in runs)
+        print(f"  {side:18} {seconds:7.3f} s  speed {ratios:22} {memory:13} {traffic}", flush=True)
+
+
+def transfer(peers: str, size: str) -> dict[str, Measure]:
+    return {
+        "Flower, gRPC": script(peers, "flower_direct.py", *SIZES[size]),
+        "fedmlx": ours.rounds(*SIZES[size]),
+        "fedmlx, int8": ours.rounds(*SIZES[size], compression="int8"),
+    } | ({"fedmlx, embedded": ours.rounds(*SIZES[size], embedded=True)} if SIZES[size][:2] <= (8, 10) else {})
+
+
+def simulation(peers: str, batch: int) -> dict[str, Measure]:
+    pythons = {"pfl": peers, "fedmlx": sys.executable, "bare": sys.executable}
+    return {side: script(python, "simulations.py", side, batch, 12) for side, python in pythons.items()}
+
+
+def start_up() -> dict[str, Measure]:
+    def timed(*words: str) -> Measure:
+        began = time.perf_counter()
+        subprocess.run([*ours.FEDMLX, *words], check=True, capture_output=True)
+        return Measure(time.perf_counter() - began)
+
+    with tempfile.TemporaryDirectory() as folder:
+        timed("init", folder)
+        timed("invite", folder)
+        return {"--help": timed("--help"), "status": timed("status", folder)}
+
+
+if __name__ == "__main__":
+    rows = {size: (f"{size} MB, idle clients", lambda size=size: transfer(options.peers, size)) for size in SIZES} | {
+        "batch50": ("simulation at batch 50", lambda: simulation(options.peers, 50)),
+        "batch10": ("simulation at batch 10", lambda: simulation(options.peers, 10)),
+        "memory": ("10 MB, by clients", lambda: {f"{n} clients": ours.rounds(n, 10, 3) for n in (8, 64)}),
+        "crowd": (
+            "0.1 MB, by agents",
+            lambda: {f"{n} agents": ours.rounds(n, 0.1, 5, crowd=True) for n in (100, 1000)},
+        ),
+        "start": ("commands", start_up),
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", required=True, help="the Python that has Flower and pfl")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", action="append", choices=rows)
+    options = parser.parse_args()
+    for title, measure in (rows[name] for name in options.only or rows):
+        report(title, [measure() for _ in range(options.repeats)])

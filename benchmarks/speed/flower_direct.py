@@ -1,0 +1,49 @@
+"""usage: flower_direct.py CLIENTS MEGABYTES ROUNDS. Flower's fastest path: FedAvg over gRPC, with idle clients."""
+
+import json
+import resource
+import socket
+import subprocess
+import sys
+import time
+from typing import Any
+
+import flwr
+import numpy as np
+from measures import peak_megabytes, steady
+
+
+class Idle(flwr.client.NumPyClient):
+    def fit(self, parameters: list[np.ndarray], config: Any) -> tuple[list[np.ndarray], int, dict[str, Any]]:
+        return [tensor + np.float32(1e-3) for tensor in parameters], 100, {}
+
+
+def serve(clients: int, megabytes: float, rounds: int) -> None:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    ends: list[float] = []
+    fleet: list[subprocess.Popen[bytes]] = []
+
+    def after(number: int, *_: object) -> None:
+        if number:
+            ends.append(time.perf_counter())
+        else:  # the server is listening now
+            fleet.extend(subprocess.Popen([sys.executable, __file__, address]) for _ in range(clients))
+
+    weights = flwr.common.ndarrays_to_parameters(list(np.zeros((10, int(megabytes * 25_000)), np.float32)))
+    everyone = {"min_fit_clients": clients, "min_available_clients": clients}
+    strategy = flwr.server.strategy.FedAvg(
+        initial_parameters=weights, fraction_evaluate=0, evaluate_fn=after, **everyone
+    )
+    try:
+        flwr.server.start_server(server_address=address, strategy=strategy, config=flwr.server.ServerConfig(rounds))
+    finally:
+        for client in fleet:
+            client.kill()
+    print(json.dumps([steady(ends), peak_megabytes(resource.getrusage(resource.RUSAGE_SELF))]))
+
+
+if len(sys.argv) == 2:
+    flwr.client.start_client(server_address=sys.argv[1], client=Idle().to_client(), insecure=True)
+else:
+    serve(int(sys.argv[1]), float(sys.argv[2]), int(sys.argv[3]))

@@ -1,0 +1,21 @@
+"""A task whose clients do not train, so that a round's time is all overhead. Like the peer's, it adds a constant."""
+
+import fedmlx  # isort: skip  (before MLX, which then uses the system's OpenBLAS)
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+TENSORS = 10
+
+
+def task(options: dict[str, Any]) -> fedmlx.Task:
+    def model() -> nn.Module:
+        made = nn.Module()
+        made.tensors = [mx.zeros(int(options["megabytes"] * 1e6 / 4 / TENSORS)) for _ in range(TENSORS)]
+        return made
+
+    def train(model: nn.Module, data: object, context: fedmlx.Context) -> None:
+        model.tensors = [tensor + 1e-3 for tensor in model.tensors]
+
+    return fedmlx.Task(model, train=train, load=lambda path: range(100))
