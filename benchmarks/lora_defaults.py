@@ -20,19 +20,13 @@ import numpy as np
 from fedmlx import lm, templates
 
 FEDAVG = {"optimizer": "sgd"}
-MOMENTUM = {"optimizer": "sgd", "momentum": 0.6}
 ADAM = {"optimizer": "adam", "learning_rate": 1e-3, "eps": 1e-5}
 # Whether A is frozen, the clients' learning rate, and [server].
 SETTINGS = {
-    "fedavg": (False, 1e-4, FEDAVG),
-    "fedavg-faster": (False, 3e-4, FEDAVG),
-    "momentum": (False, 3e-4, MOMENTUM),
     "adam": (False, 1e-4, ADAM),
-    "adam-as-for-other-tasks": (False, 1e-4, {"optimizer": "adam"}),
-    "frozen-fedavg": (True, 3e-4, FEDAVG),
-    "frozen-fedavg-faster": (True, 1e-3, FEDAVG),
-    "frozen-momentum": (True, 1e-3, MOMENTUM),
+    "fedavg": (False, 3e-4, FEDAVG),
     "frozen-adam": (True, 1e-4, ADAM),
+    "frozen-fedavg": (True, 1e-3, FEDAVG),
 }
 
 
@@ -72,7 +66,7 @@ async def compare(folder: Path, names: list[str], rounds: int) -> None:
         settings = {
             "rounds": {"total": rounds},
             "server": server,
-            "client": config["client"] | {"learning_rate": rate},
+            "client": config["client"] | {"learning_rate": rate, "compile": False},
             "evaluation": {"data": everything},
         }
         history = [row["metrics"] for row in (await fedmlx.simulate(task, shards, settings)).history]

@@ -4,8 +4,9 @@
 
 Both run in this process, with one dtype and one BLAS thread, taking turns. Every example has the same length, a
 multiple of 32, so that neither side is helped by how it pads. fedmlx is timed over a client's whole part of a round,
-from reading the weights to writing the update. mlx-lm is timed over its steps alone, after a first that compiles.
-On a CPU the clock is the process's CPU time. docs/language-models.md has the output.
+from reading the weights to writing the update. mlx-lm is timed over its steps alone. Neither's first turn, which
+compiles, is counted. On a CPU the clock is the process's CPU time.
+docs/language-models.md has the output.
 """
 
 import argparse
@@ -49,6 +50,7 @@ def main(arguments: argparse.Namespace, folder: Path) -> None:
     learner, numbers = Learner(task, 0, ()), count(1)
     (folder / "weights").write_bytes(tensors.to_bytes(tensors.flatten(learner.model.parameters())))
     client = {"optimizer": "adam", "learning_rate": 1e-5, "batch_size": arguments.batch_size, "steps": arguments.steps}
+    client["compile"] = not arguments.no_compile
     given = {"settings": config.parse({"client": client}).client, "weights": folder / "weights", "state": None}
     given |= {"data": task.load(folder), "validation": None, "progress": lambda **_: None}
 
@@ -91,6 +93,7 @@ def main(arguments: argparse.Namespace, folder: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--no-compile", action="store_true", help="leave fedmlx's step uncompiled")
     for flag, default in {"--tokens": 128, "--batch-size": 1, "--steps": 4, "--turns": 3}.items():
         parser.add_argument(flag, type=int, default=default)
     with tempfile.TemporaryDirectory() as scratch:

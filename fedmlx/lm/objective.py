@@ -23,15 +23,16 @@ def batches(examples: Sequence[Example], size: int, rng: np.random.Generator) ->
 
 
 def _padded(examples: Sequence[Example]) -> Batch:
-    """A GPU compiles its step anew for every shape, so it gets few. A CPU gets no column that it can do without."""
+    """A step is compiled anew for every shape, so sizes are rounded up: less on a CPU, which pays for every column."""
     on_gpu = mx.default_device().type == mx.gpu
     inputs = max(len(example.tokens) for example in examples) - 1
-    inputs += -inputs % 32 if on_gpu else 0
+    inputs += -inputs % (32 if on_gpu else min(32, 2 ** max(inputs.bit_length() - 4, 0)))
     tokens, counted = np.zeros((len(examples), inputs + 1), np.int32), np.zeros((len(examples), inputs), np.bool_)
     for row, example in enumerate(examples):
         tokens[row, : len(example.tokens)] = example.tokens
         counted[row, example.start - 1 : len(example.tokens) - 1] = True
-    return tokens, counted if on_gpu else counted[:, min(example.start for example in examples) - 1 :]
+    answers = inputs + 1 - min(example.start for example in examples)
+    return tokens, counted if on_gpu else counted[:, -(1 << (answers - 1).bit_length()) :]
 
 
 def _predictions(model: nn.Module, tokens: mx.array, counted: mx.array) -> tuple[mx.array, mx.array]:

@@ -23,6 +23,7 @@ from tests.lm import tiny
 from tests.support.processes import eventually, free_port, lacking
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+UNCOMPILED = "client.compile=false"  # compiling a whole model takes a CPU longer than these tests do
 TOKENS = [[3, 5, 6, 7, 1, 4]]
 
 
@@ -162,7 +163,7 @@ async def test_a_run_starts_from_an_adapter_that_mlx_lm_trained(base, tmp_path, 
         mx.enable_compile()
     setting_up.init(tmp_path / "fleet", template="lora", adapter=Path("adapters"))
     monkeypatch.chdir(tmp_path / "data")
-    still = "rounds.total=1", "client.learning_rate=0", "options.freeze_a=true", "options.dtype=stored"
+    still = "rounds.total=1", "client.learning_rate=0", "options.freeze_a=true", "options.dtype=stored", UNCOMPILED
     result = await fedmlx.simulate(
         lm.task, tiny.shards(tmp_path), config.load(tmp_path / "fleet", (*still, "rounds.start_with=2"))
     )
@@ -196,7 +197,7 @@ def test_processes_over_a_broker_report_progress_and_keep_the_exported_adapter(p
     processes.output("init", "fleet", "--template=lora", "--model=my model")
     listen = f"--set=broker.listen=127.0.0.1:{free_port()}"
     invite = processes.output("invite", "fleet", "--uses=2", listen)
-    run = "broker.heartbeat=0.1", "rounds.total=2", "rounds.start_with=2", "client.steps=60"
+    run = "broker.heartbeat=0.1", "rounds.total=2", "rounds.start_with=2", "client.steps=60", UNCOMPILED
     (elsewhere := tmp_path / "elsewhere").mkdir()
     started = [processes.start("coordinator", "../fleet", listen, *(f"--set={s}" for s in run), cwd=elsewhere)]
     for name, path in shards.items():
@@ -224,7 +225,7 @@ async def test_one_short_round_of_the_template_teaches_the_real_model(tmp_path):
     except Exception:
         lacking(f"a download of {REAL}")
     setting_up.init(tmp_path, template="lora")
-    short = "rounds.total=1", "client.steps=1", "evaluation.validation=0"
+    short = "rounds.total=1", "client.steps=1", "evaluation.validation=0", UNCOMPILED
     short += 'simulation.shards=["data/a", "data/b"]', "rounds.start_with=2"
     run = config.load(tmp_path, short)
     task = lm.task(run.options)
