@@ -61,7 +61,7 @@ def parse(raw: Mapping[str, Any], folder: Path = Path()) -> Config:
     buffered = _table(raw, "aggregation").get("mode") == "buffered"
     _gather_options(_table(raw, "server"), "server", buffered)
     _gather_options(_table(raw, "client"), "client", buffered)
-    config = _struct(raw, Config, "")
+    config = table_of(raw, Config, "")
     rules.check(config)
     return config
 
@@ -125,7 +125,7 @@ def _refuse_unknown(table: Mapping[str, Any], known: Iterable[str], prefix: str,
             raise FedmlxError(f"{prefix}{key} is not a setting{where}; {suggest(str(key), known)}")
 
 
-def _struct(raw: Mapping[str, Any], kind: type[T], prefix: str) -> T:
+def table_of(raw: Mapping[str, Any], kind: type[T], prefix: str) -> T:
     _refuse_unknown(raw, kind.__struct_fields__, prefix)
     for field in fields(kind):
         if field.required and field.name not in raw:
@@ -137,7 +137,7 @@ def _value(value: Any, kind: Any, key: str) -> Any:
     """`value` as `kind`. Tables and lists are taken apart here, so that an error names the very key or item."""
     info = types.type_info(kind)
     if isinstance(info, types.StructType) and isinstance(value, Mapping):
-        return _struct(value, kind, f"{key}.")
+        return table_of(value, kind, f"{key}.")
     if isinstance(value, list | tuple):
         if isinstance(info, types.ListType):
             return [_value(item, kind.__args__[0], f"{key}[{i}]") for i, item in enumerate(value)]

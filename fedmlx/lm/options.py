@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from fedmlx.config.parsing import _struct
+from fedmlx.config.parsing import table_of
 from fedmlx.config.tables import Count, Fraction, Positive, Table
 from fedmlx.errors import FedmlxError
 
@@ -36,7 +36,7 @@ class Options(Table, frozen=True):
 
 
 def parse(table: Mapping[str, Any]) -> Options:
-    options = _struct(table, Options, "options.")
+    options = table_of(table, Options, "options.")
     if not options.model.strip():
         raise FedmlxError("options.model is empty; it must be a Hugging Face name or a folder")
     return options

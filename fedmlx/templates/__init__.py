@@ -10,11 +10,9 @@ from pathlib import Path
 
 from fedmlx import files
 from fedmlx.errors import FedmlxError, listing, suggest
-from fedmlx.templates import patients, sentences, uci_digits
-from fedmlx.templates.lora import facts
+from fedmlx.templates import facts, patients, sentences, uci_digits
 
 _HALVES = {"a": range(5), "b": range(5, 10)}
-_GENERATORS = ("__init__.py", "facts.py")  # in a template's folder, but not for the user
 
 # What fills each template's `data` folder.
 SAMPLES: dict[str, Callable[[Path], None]] = {
@@ -36,7 +34,7 @@ def write(template: str, folder: Path, sections: str = "", options: Mapping[str,
     with files.writing(folder), tempfile.TemporaryDirectory() as scratch:
         staged = Path(scratch)
         for path in Path(__file__).with_name(template).iterdir():
-            if path.is_file() and path.name not in _GENERATORS:
+            if path.is_file():
                 shutil.copyfile(path, staged / path.name)
         config = staged / "fedmlx.toml"
         config.write_text(_with_values(config.read_text(encoding="utf-8"), options or {}) + sections, encoding="utf-8")
