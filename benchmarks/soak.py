@@ -57,7 +57,8 @@ def soak(folder: Path, rounds: int) -> None:
                 checkpoints, home = megabytes(folder / "state/checkpoints"), megabytes(folder / "a")
                 database = (folder / "state/fedmlx.db").stat().st_size / 1e6
                 print(
-                    f"{mark:<6} {coordinator:<15.1f} {agent:<9.1f} {files:11} {checkpoints:<15.2f} {home:<8.2f} {database:.1f}"
+                    f"{mark:<6} {coordinator:<15.1f} {agent:<9.1f} {files:11} "
+                    f"{checkpoints:<15.2f} {home:<8.2f} {database:.1f}"
                 )
     finally:
         for process in processes:
