@@ -8,7 +8,7 @@ demo: .venv-demo/installed
 	.venv-demo/bin/fedmlx demo
 
 test: .venv/installed
-	.venv/bin/pytest $(ARGS)
+	.venv/bin/pytest --numprocesses 2 $(ARGS)
 
 lint: .venv/installed
 	.venv/bin/ruff check .

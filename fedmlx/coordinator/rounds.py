@@ -83,6 +83,8 @@ class Rounds:
             return "nothing: the run is over"
         if self._down_since is not None:
             return "the broker"
+        if self._complete(now):
+            return "the coordinator to fold the updates and save the result"
         if self._away:
             return f"{listing(sorted(self._away))} to reconnect"
         if live := self._live(now):

@@ -64,7 +64,7 @@ def test_round_one_waits_for_start_with_and_says_so():
 def test_a_round_commits_in_name_order_once_all_have_answered():
     machine = Machine("abc", start_with=3)
     assert not machine.deliver("ca").committing and machine.waiting == "updates from b"
-    assert machine.deliver("b").committing == "abc"
+    assert machine.deliver("b").committing == "abc" and machine.waiting.startswith("the coordinator to fold")
 
 
 def test_a_repeated_delivery_counts_once():

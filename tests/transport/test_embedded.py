@@ -1,5 +1,4 @@
 import asyncio
-import os
 import socket
 
 import aiomqtt
@@ -69,7 +68,11 @@ async def test_a_silent_client_is_evicted():
             assert await asyncio.get_running_loop().sock_recv(connection, 100) == b""
 
 
-@pytest.mark.parametrize("junk", [b"GET / HTTP/1.1\r\n\r\n" * 9, b"\x10\xff\xff\xff\x7f" + os.urandom(70_000), b"\0\0"])
+@pytest.mark.parametrize(
+    "junk",
+    [b"GET / HTTP/1.1\r\n\r\n" * 9, b"\x10\xff\xff\xff\x7f" + b"?" * 70_000, b"\0\0"],
+    ids=["http", "huge", "reserved"],
+)
 async def test_junk_costs_only_its_own_connection(junk, caplog):
     async with embedded_broker(LOOPBACK, "u", "p", 1024) as port, client(port) as honest:
         _, writer = await asyncio.open_connection("127.0.0.1", port)
