@@ -16,6 +16,7 @@ def task(options: dict[str, Any]) -> fedmlx.Task:
         return made
 
     def train(model: nn.Module, data: object, context: fedmlx.Context) -> None:
-        model.tensors = [tensor + 1e-3 for tensor in model.tensors]
+        # Another one each round, or a compressed difference could repeat, and clients would not fetch it again.
+        model.tensors = [tensor + 1e-3 * context.round for tensor in model.tensors]
 
     return fedmlx.Task(model, train=train, load=lambda path: range(100))
