@@ -197,7 +197,7 @@ def parameters(
         version = thread.submit(asyncio.run, choose()).result()
     version.check(folder)
     stored = tensors.load(folder.base) | tensors.load(folder.weights(version.checkpoint))
-    found = {name: stored[name] for name in sorted(stored) if not name.startswith(SHARED)}
+    found = tensors.without(SHARED, {name: stored[name] for name in sorted(stored)})
     wanted = list(found) if names is None else [names] if isinstance(names, str) else list(names)
     if unknown := [name for name in wanted if name not in found]:
         raise FedmlxError(f"the model has no tensor {listing(unknown)}; it has {listing(found, 12)}")

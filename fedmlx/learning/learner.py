@@ -79,7 +79,7 @@ class Learner:
     def restore(self, weights: Path | bytes, state: bytes | None) -> tuple[Tensors, Tensors]:
         """Make the model a published version with this client's own layers. Returns the content of both files."""
         received, kept = tensors.load(weights), tensors.load(state) if state else {}
-        own = {name: value for name, value in received.items() if not name.startswith(SHARED)}
+        own = tensors.without(SHARED, received)
         tensors.assign(self.model, self._base | own | tensors.under(_PERSONAL, kept))
         return received, kept
 

@@ -81,7 +81,7 @@ class GlobalModel:
 
     def holding(self, weights: Tensors) -> nn.Module:
         """The whole model with these published weights, in eval mode."""
-        own = {name: value for name, value in weights.items() if not name.startswith(SHARED)}
+        own = tensors.without(SHARED, weights)
         tensors.assign(self._model, self._base | own)
         self._model.eval()
         mx.eval(self._model.state)
@@ -135,7 +135,7 @@ class GlobalModel:
             total = sum(update.examples for update in updates)
             shares = [update.examples / total for update in updates]
             means = aggregation.weighted_sum(updates, shares, self.layout.named("averaged"))
-            weights = {name: value for name, value in before.weights.items() if not name.startswith(SHARED)}
+            weights = tensors.without(SHARED, before.weights)
             weights |= {name: mx.array(mean).astype(weights[name].dtype) for name, mean in means.items()}
             weights |= tensors.prefixed(SHARED, context.shared)
             setting, difference = self._config.server.compression, None

@@ -37,6 +37,10 @@ def under(prefix: str, tensors: Mapping[str, mx.array]) -> Tensors:
     return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
 
 
+def without(prefix: str, tensors: Mapping[str, mx.array]) -> Tensors:
+    return {name: value for name, value in tensors.items() if not name.startswith(prefix)}
+
+
 def prefixed(prefix: str, tensors: Mapping[str, Any]) -> Tensors:
     return {prefix + name: as_array(value) for name, value in tensors.items()}
 
