@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from fedmlx.cli import demo, doctor, inspecting, running, setting_up
+from fedmlx.cli import coordinating, dashboard, demo, doctor, inspecting, joining, setting_up, simulating
 from fedmlx.errors import FedmlxError
 
 app = typer.Typer(
@@ -17,12 +17,13 @@ app = typer.Typer(
 for command in (
     demo.demo,
     setting_up.init,
-    running.coordinator,
+    coordinating.coordinator,
     setting_up.invite,
-    running.client,
-    running.simulate,
+    joining.client,
+    simulating.simulate,
     inspecting.status,
     inspecting.history,
+    dashboard.dashboard,
     inspecting.parameters,
     inspecting.export,
     setting_up.revoke,

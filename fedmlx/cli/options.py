@@ -5,11 +5,14 @@ from pathlib import Path
 from typing import Annotated, Literal, TypeAlias, TypeVar
 
 import typer
+from msgspec.structs import replace
 
+from fedmlx import config
 from fedmlx.cli import process
 from fedmlx.coordinator.folder import StateFolder
 from fedmlx.coordinator.store import Store, open_store
 from fedmlx.errors import FedmlxError
+from fedmlx.task import TaskSource, lookup
 
 T = TypeVar("T")
 
@@ -19,10 +22,18 @@ Overrides: TypeAlias = Annotated[
     list[str] | None, typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Override fedmlx.toml. Repeatable.")
 ]
 Json: TypeAlias = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+LogFormat: TypeAlias = Annotated[Literal["text", "json"], typer.Option(help="Of the log on stderr.")]
 Round: TypeAlias = Annotated[
     str | None,
     typer.Option("--round", metavar="N", help='A kept round: 0 is the start, "best" the best. [default: the last]'),
 ]
+
+
+def federation(folder: Path, overrides: list[str] | None) -> tuple[TaskSource, config.Config]:
+    settings = config.load(folder, overrides or ())
+    if ":" in (rule := settings.aggregation.rule):
+        settings = replace(settings, aggregation=replace(settings.aggregation, rule=lookup(rule, folder)))
+    return lookup(settings.task or "", folder), settings
 
 
 def state_of(folder: Path, state: Path | None) -> Path:

@@ -21,7 +21,7 @@ class _Lines(logging.Formatter):
         return f"{self.formatTime(record, '%H:%M:%S')} {level}{record.message}"
 
 
-def log_to_stderr(*quiet: str) -> None:
+def log_to_stderr(form: str = "text", *quiet: str) -> None:
     """The `quiet` loggers show only warnings."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Lines())

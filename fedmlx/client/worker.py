@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Coroutine, Hashable
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -24,6 +24,7 @@ from fedmlx.protocol.invites import Invite
 from fedmlx.protocol.keys import Identity
 from fedmlx.protocol.limits import MAX_AWAITED, MISSED_HEARTBEATS, Allowance
 from fedmlx.protocol.messages import (
+    Activity,
     Assignment,
     Expired,
     Failure,
@@ -51,7 +52,7 @@ _HELLO_INTERVAL = 4.0
 class _Step(NamedTuple):
     """Work goes on for as long as its activity and key are the ones that are called for."""
 
-    activity: Literal["idle", "preparing", "fetching", "training", "uploading", "finished"]
+    activity: Activity
     key: Hashable = None
     run: Callable[[], Coroutine[Any, Any, None]] | None = None
 
@@ -60,6 +61,7 @@ class Worker:
     """With `strict`, an error in the task is raised. Otherwise it is reported, and the agent stays up.
 
     A simulation of thousands saves its disk by not having each of them `keep_model` once it has trained from it.
+    `working` is told when the agent takes up an assignment, and when it has delivered it or given it up.
     """
 
     def __init__(
@@ -73,6 +75,7 @@ class Worker:
         output: Path | None = None,
         strict: bool = False,
         keep_model: bool = True,
+        working: Callable[[bool], None] = lambda working: None,
     ) -> None:
         self._home, self._card, self._link, self._training = home, card, link, training
         self._output, self._strict, self._keep_model = output, strict, keep_model
@@ -89,7 +92,17 @@ class Worker:
         self._beat_at, self._pause, self._rescheduled = math.inf, _FIRST_RETRY, asyncio.Event()
         self._heard_at = self._clock()
         self._nudges, self._complaints = Allowance(per_second=2, burst=5), Allowance(per_second=1 / 60, burst=3)
+        self._resting: str | None = None
+        self._working, self._tell_working = False, working
         self.finished = asyncio.Event()
+
+    def rest(self, reason: str | None) -> None:
+        """Stop training and take no work, for a reason that the coordinator shows. With None, work again."""
+        if reason != self._resting:
+            self._resting = reason
+            self._reconcile()
+            if self._session.welcome is not None:
+                self._speak()
 
     async def run(self, stay: bool) -> None:
         self._leaving = asyncio.Event() if stay else self.finished
@@ -171,6 +184,7 @@ class Worker:
                     activity=self._step.activity,
                     progress=self._training.progress,
                     follow=self._output is not None,
+                    resting=self._resting,
                 )
             )
             for answer in self._outbox.unanswered(welcome.profile.chunk_size):
@@ -203,6 +217,8 @@ class Worker:
         if unsealed := outbox.unsealed(size := welcome.profile.chunk_size):
             return _Step("uploading", (unsealed[0], size), partial(outbox.seal, unsealed[0], size))
         assignment = orders.assignment if orders.assignment and orders.assignment.token not in outbox.entries else None
+        if self._resting is not None:
+            assignment = None
         if assignment and self._step[:2] == ("training", (assignment.token, self._ready)):
             return self._step  # nothing that comes up meanwhile is worth starting again for
         if release := assignment.model if assignment else orders.latest:
@@ -216,10 +232,14 @@ class Worker:
         if assignment:
             return _Step("training", (assignment.token, self._ready), partial(self._perform, assignment))
         over = orders.finished and not outbox.entries and (self._output is None or orders.latest is not None)
-        return _Step("finished" if over else "idle")
+        return _Step("finished" if over else "idle" if self._resting is None else "resting")
 
     def _reconcile(self) -> None:
         step, before = self._next(), self._step
+        assigned = self._orders.assignment is not None and self._resting is None
+        if (working := assigned or step.activity == "uploading") != self._working:
+            self._working = working
+            self._tell_working(working)
         if step[:2] == before[:2]:
             return
         if self._busy:
@@ -305,13 +325,14 @@ class Worker:
             metrics=product.metrics,
             validation_examples=product.validation_examples,
             validation=product.validation,
+            seconds=self._clock() - began,
         )
         if reason := objection(update):
             return await self._fail(assignment, reason)
         what = f"round {assignment.round}" if assignment.job == "train" else assignment.job
-        log.info(
-            "%s: %s examples in %.2f s  %s", what, product.examples, self._clock() - began, figures(product.metrics)
-        )
+        facts = {"event": "update", "round": assignment.round, "examples": update.examples, "metrics": update.metrics}
+        told = (what, product.examples, update.seconds, figures(product.metrics))
+        log.info("%s: %s examples in %.2f s  %s", *told, extra={"facts": facts | {"seconds": update.seconds}})
         await self._outbox.add(assignment.round, update, product.update, product.state)
         return None if self._keep_model else self._drop_model()
 

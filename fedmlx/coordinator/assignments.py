@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedmlx.coordinator.events import Close, Ticket
 from fedmlx.coordinator.store import Transaction, to_json
@@ -10,6 +10,12 @@ from fedmlx.protocol.envelope import Signed
 from fedmlx.protocol.messages import Update, Verdict
 
 _WITH_UPDATES = "assignments LEFT JOIN updates USING (token)"
+
+
+class Upload(NamedTuple):
+    update: Update
+    signed: Signed
+    offered: float
 
 
 def update_of(signed: bytes) -> Update:
@@ -27,10 +33,16 @@ async def add(db: Transaction, tickets: Iterable[Ticket], settings: dict[str, An
     )
 
 
-async def hold(db: Transaction, signed: Signed, now: float) -> None:
-    update = update_of(signed.raw)
-    values = (update.token, now, update.examples, to_json(update.metrics), signed.raw)
-    await db.run("INSERT INTO updates VALUES (?, ?, ?, ?, ?)", *values)
+async def hold(db: Transaction, uploads: Iterable[Upload], now: float) -> None:
+    """Whatever time a client says that it trained for, it did not begin before it was asked."""
+    await db.each(
+        "INSERT INTO updates (token, began, offered, received, examples, metrics, signed) "
+        "SELECT token, max(assigned, ?), ?, ?, ?, ?, ? FROM assignments WHERE token = ?",
+        [
+            (at - max(0.0, update.seconds), at, now, update.examples, to_json(update.metrics), signed.raw, update.token)
+            for update, signed, at in uploads
+        ],
+    )
 
 
 async def close(db: Transaction, closing: Close, now: float) -> None:

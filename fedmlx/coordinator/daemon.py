@@ -87,7 +87,7 @@ class Daemon:
         self._distribution = Distribution(
             self._link, Topics(self._folder.identity.public.id), profile, base, chunk_size
         )
-        self._uploads = Uploads(self._folder, layout, chunk_size, emit)
+        self._uploads = Uploads(self._folder, layout, chunk_size, emit, self._wall)
         self._desk = Desk(
             self._store, self._gateway, self._distribution, self._uploads, self._presence, self._refusals, emit
         )
@@ -198,7 +198,7 @@ class Daemon:
                     case Assign(tickets):
                         await assignments.add(db, tickets, self._settings, self._wall())
                     case Hold(ticket):
-                        await assignments.hold(db, self._uploads.signed(ticket.token), self._wall())
+                        await assignments.hold(db, [self._uploads[ticket.token]], self._wall())
                     case Close():
                         await assignments.close(db, effect, self._wall())
             changes = [(name in expected, name) for name in expected ^ self._expected]
@@ -238,7 +238,9 @@ class Daemon:
             self._desk.decide(ticket.client, ticket.token, Verdict(outcome="accepted"))
         clients = {ticket.client for ticket in commit.tickets}
         what = f"round {head.round}{f'/{total}' if total else ''}" if head.kind == "train" else head.kind
-        log.info("%s: %d clients  %s", what, len(clients), figures(head.metrics))
+        facts = {"round": head.round, "total": total, "clients": len(clients), "metrics": head.metrics}
+        extra = {"facts": {"event": "round" if head.kind == "train" else head.kind, **facts}}
+        log.info("%s: %d clients  %s", what, len(clients), figures(head.metrics), extra=extra)
         self._watch(commit)
         return clients
 
@@ -249,7 +251,7 @@ class Daemon:
             self._distribution.retain(
                 {stage.version, *(ticket.stage.version for ticket in self._rounds.tickets.values())}
             )
-            for name in self._rounds.online:
+            for name in self._presence:
                 if desk.finished or desk.seats[name].heartbeat.follow:
                     desk.top_up(name)
                     told.add(name)
@@ -294,7 +296,9 @@ class Daemon:
         await self.finished.wait()
         began, desk = self._clock(), self._desk
         patience = max(_FAREWELL, 3 * self._config.broker.heartbeat)
-        while owed := [name for name in self._expected if desk.seats[name].heartbeat.activity != "finished"]:
+        while owed := [
+            name for name in {*self._expected, *self._presence} if desk.seats[name].heartbeat.activity != "finished"
+        ]:
             leave_at = min(max(began, desk.last_fetch), began + self._config.rounds.timeout) + patience
             if self._clock() >= leave_at:
                 log.warning("%s did not hear that the run is over; --stay would wait", listing(sorted(owed)))

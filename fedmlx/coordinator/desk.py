@@ -35,6 +35,10 @@ class Seat:
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
     last_seen: float | None = None
 
+    @property
+    def finished(self) -> bool:
+        return self.heartbeat.activity == "finished"
+
 
 class Desk:
     def __init__(
@@ -104,6 +108,7 @@ class Desk:
             "online": online,
             "last_seen": seat.last_seen,
             "activity": seat.heartbeat.activity if online else None,
+            "resting": printable(resting, 120) if online and (resting := seat.heartbeat.resting) else None,
             "progress": progress if online else {},
         }
 
@@ -111,8 +116,7 @@ class Desk:
         member, message = admitted.member, admitted.content
         name, seat = member.name, self.seats[member.name]
         open_token = seat.assignment.token if seat.assignment else None
-        ready = isinstance(message, Heartbeat) and message.ready == self._distribution.profile.manifest.content
-        self._heard(name, ready)
+        self._heard(name, message if isinstance(message, Heartbeat) else None)
         if admitted.new_session:
             member.chunks.grant(self._distribution.budget)
         match message:
@@ -141,9 +145,10 @@ class Desk:
             case _:
                 self._refusals.note(name, str(message) if isinstance(message, BadPacket) else "not a client's message")
 
-    def _heard(self, name: str, ready: bool = False) -> None:
+    def _heard(self, name: str, beat: Heartbeat | None = None) -> None:
         self.seats[name].last_seen = time.time()
-        self._presence.heard(name, self._clock(), ready=ready)
+        ready = beat is not None and beat.ready == self._distribution.profile.manifest.content
+        self._presence.heard(name, self._clock(), ready=ready, resting=beat is not None and beat.resting is not None)
 
     async def _look_up(self, member: Member, tokens: Collection[str]) -> None:
         seat = self.seats[member.name]

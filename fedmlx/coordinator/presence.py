@@ -1,6 +1,6 @@
 """Who is online, from heartbeats, wills and silence."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from fedmlx.coordinator.events import Event, Gone, Online
 from fedmlx.protocol.limits import MISSED_HEARTBEATS
@@ -13,14 +13,19 @@ class Presence:
         self._silence, self._emit = max(MISSED_HEARTBEATS * heartbeat, PROBE), emit
         self._gone_at: dict[str, float] = {}  # for each client that is online
         self._probed: set[str] = set()
+        self._resting: set[str] = set()  # online, but to the rounds as good as gone
 
     def __contains__(self, name: str) -> bool:
         return name in self._gone_at
 
-    def heard(self, name: str, now: float, *, ready: bool = False) -> None:
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._gone_at)
+
+    def heard(self, name: str, now: float, *, ready: bool = False, resting: bool = False) -> None:
         """Any sign of life keeps a client online, but it comes online only once it is `ready` to train."""
-        if ready and name not in self:
-            self._emit(Online(name))
+        if ready and (name not in self or resting != (name in self._resting)):
+            self._emit(Gone(name) if resting else Online(name))
+            (self._resting.add if resting else self._resting.discard)(name)
         if ready or name in self:
             self._gone_at[name] = now + self._silence
             self._probed.discard(name)

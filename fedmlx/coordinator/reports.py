@@ -13,7 +13,7 @@ async def history(store: Store) -> list[dict[str, Any]]:
     async with store.reading() as db:
         rounds = await versions.rounds(db)
         accepted = await db.run(
-            "SELECT committed, client, round, examples FROM assignments JOIN updates USING (token) "
+            "SELECT committed, client, round, examples, norm, angle FROM assignments JOIN updates USING (token) "
             "WHERE verdict = 'accepted' ORDER BY client, id"
         )
     contributions = defaultdict(list)
@@ -24,6 +24,7 @@ async def history(store: Store) -> list[dict[str, Any]]:
             **{key: row[key] for key in ("round", "started", "finished", "bytes_up", "bytes_down")},
             "clients": [
                 {"name": part["client"], "examples": part["examples"], "staleness": row["round"] - part["round"]}
+                | {"norm": part["norm"], "angle": part["angle"]}
                 for part in contributions[row["id"]]
             ],
             "metrics": versions.Version.of(row).metrics,
@@ -52,6 +53,7 @@ async def status(store: Store) -> dict[str, Any]:
             "online": False,
             "last_seen": seen.get("last_seen"),
             "activity": None,
+            "resting": None,
             "progress": {},
         }
         return seen if running and seen else offline
@@ -60,6 +62,8 @@ async def status(store: Store) -> dict[str, Any]:
         "federation": folder.identity.public.id.hex(),
         "running": running,
         "finished": live["finished"],
+        "paused": live.get("paused", False),
+        "privacy": None,
         "round": head.round if head else 0,
         "total": total,
         "waiting_for": None if live["finished"] else live["waiting_for"] if running else "the coordinator to start",

@@ -71,13 +71,27 @@ MIGRATIONS = [
     ) STRICT;
     CREATE INDEX open_assignments ON assignments (id) WHERE verdict IS NULL;
     CREATE INDEX assignments_by_version ON assignments (version);
+    CREATE INDEX assignments_by_commit ON assignments (committed) WHERE committed IS NOT NULL;
 
     CREATE TABLE updates (
         token TEXT PRIMARY KEY REFERENCES assignments (token),
+        began REAL NOT NULL,
+        offered REAL NOT NULL,
         received REAL NOT NULL,
         examples ANY NOT NULL,
         metrics TEXT NOT NULL,
-        signed BLOB NOT NULL
+        signed BLOB NOT NULL,
+        norm REAL,
+        angle REAL
+    ) STRICT;
+
+    CREATE TABLE changes (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        kind TEXT NOT NULL,
+        settings TEXT NOT NULL,
+        requested REAL NOT NULL,
+        applied REAL,
+        round INTEGER
     ) STRICT;
 
     CREATE TABLE refusals (

@@ -7,6 +7,7 @@ from functools import cache
 
 from fedmlx import files
 from fedmlx.concurrency import Tasks
+from fedmlx.coordinator.assignments import Upload
 from fedmlx.coordinator.events import Delivered, Event, Refused
 from fedmlx.coordinator.folder import StateFolder
 from fedmlx.layout import Layout
@@ -19,18 +20,25 @@ from fedmlx.transport.transfer import Receiver
 
 
 @dataclass
-class _Upload:
-    update: Update
-    signed: Signed
+class _Intake:
+    upload: Upload
     task: asyncio.Task[None]
     sealed: bool = False  # all of it is here, so the client can no longer swap it for another
 
 
 class Uploads:
-    def __init__(self, folder: StateFolder, layout: Layout, chunk_size: int, emit: Callable[[Event], None]) -> None:
+    def __init__(
+        self,
+        folder: StateFolder,
+        layout: Layout,
+        chunk_size: int,
+        emit: Callable[[Event], None],
+        wall: Callable[[], float],
+    ) -> None:
+        self._wall = wall
         self._folder, self._layout, self._chunk_size, self._emit = folder, layout, chunk_size, emit
         self._size_limit = cache(lambda setting: screening.size_limit(layout, compression.codec(setting)))
-        self._uploads: dict[str, _Upload] = {}
+        self._uploads: dict[str, _Intake] = {}
         self._turns = asyncio.Semaphore(UPLOADS)
         self.receiver = Receiver()
         self.tasks = Tasks()
@@ -45,19 +53,19 @@ class Uploads:
     ) -> None:
         """Ends in `Delivered` or `Refused`, unless it is discarded first."""
         earlier = self._uploads.get(update.token)
-        if earlier and (earlier.sealed or earlier.update.blob == update.blob):
+        if earlier and (earlier.sealed or earlier.upload.update.blob == update.blob):
             return
         if reason := objection(update) or self._misfit(assignment, update):
             self._emit(Refused(update.token, reason))
             return
         if earlier:  # the agent has restarted, and offers it under a new key
             earlier.task.cancel()
-        self._uploads[update.token] = _Upload(
-            update, signed, self.tasks.spawn(self._take(assignment, update, ask, heard))
+        self._uploads[update.token] = _Intake(
+            Upload(update, signed, self._wall()), self.tasks.spawn(self._take(assignment, update, ask, heard))
         )
 
-    def signed(self, token: str) -> Signed:
-        return self._uploads[token].signed
+    def __getitem__(self, token: str) -> Upload:
+        return self._uploads[token].upload
 
     def discard(self, token: str) -> None:
         if upload := self._uploads.pop(token, None):

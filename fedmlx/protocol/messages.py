@@ -15,6 +15,7 @@ from fedmlx.protocol.limits import MAX_AWAITED, MAX_METRICS, WINDOW
 
 Token: TypeAlias = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 Nonce: TypeAlias = Annotated[bytes, Meta(min_length=16, max_length=16)]
+Activity: TypeAlias = Literal["idle", "preparing", "fetching", "training", "uploading", "resting", "finished"]
 Outcome: TypeAlias = Literal["held", "accepted", "not_needed", "refused"]
 
 
@@ -96,9 +97,10 @@ class Expired(Value, frozen=True):
 class Heartbeat(Value, frozen=True):
     ready: str | None = None  # the content id of the profile that the client has matched
     awaiting: Annotated[list[Token], Meta(max_length=MAX_AWAITED)] = []
-    activity: Literal["idle", "preparing", "fetching", "training", "uploading", "finished"] = "idle"
+    activity: Activity = "idle"
     progress: Annotated[dict[str, float], Meta(max_length=MAX_METRICS)] = {}
     follow: bool = False  # wants each new version, assigned or not
+    resting: str | None = None  # why the client takes no work just now
 
 
 class Orders(Value, frozen=True):
@@ -120,6 +122,7 @@ class Update(Value, frozen=True):
     validation_examples: int | float = 0
     validation: dict[str, float] = {}
     blob: Manifest | None = None
+    seconds: float = 0.0  # that the work took, for the timeline
 
 
 class Failure(Value, frozen=True):

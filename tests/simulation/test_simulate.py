@@ -23,9 +23,8 @@ async def test_the_history_has_the_promised_shape():
     task = Task(linear.model, linear.loss, metrics=lambda model, x, y: {"bias": model.bias.sum()})
     (row,) = (await simulate(task, linear.SHARDS, linear.config(1, evaluation={"data": linear.SHARDS["c"]}))).history
     assert list(row) == ["round", "started", "finished", "bytes_up", "bytes_down", "clients", "metrics"]
-    assert row["clients"] == [
-        {"name": n, "examples": count, "staleness": 0} for n, count in zip("abc", (2, 5, 11), strict=True)
-    ]
+    assert [list(client) for client in row["clients"]] == [["name", "examples", "staleness", "norm", "angle"]] * 3
+    assert [tuple(client.values())[:3] for client in row["clients"]] == [("a", 2, 0), ("b", 5, 0), ("c", 11, 0)]
     assert 1.7e9 < row["started"] < row["finished"] and list(row["metrics"]) == ["train_loss", "loss", "bias"]
     w, (x, y) = np.array(linear.FEDAVG["after_each_round"][0]), linear.SHARDS["c"]
     assert row["metrics"]["loss"] == pytest.approx(np.mean((x @ w[:3] + w[3] - y[:, 0]) ** 2), rel=1e-5)
