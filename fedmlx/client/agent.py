@@ -7,10 +7,12 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
 
-from fedmlx.client.home import Home
+from fedmlx.client.awake import Awake
+from fedmlx.client.conditions import Conditions
+from fedmlx.client.home import Card, Home
 from fedmlx.client.training import Training
 from fedmlx.client.worker import Worker
-from fedmlx.concurrency import Service
+from fedmlx.concurrency import Service, race
 from fedmlx.learning import hardware
 from fedmlx.learning.thread import compute, settle
 from fedmlx.protocol.invites import Invite
@@ -31,6 +33,9 @@ class Agent(Service):
         home: Where its keys and state are kept. By default in the user's data folder, by federation and name.
         output: Where to keep the newest model, in a format of `fedmlx export`.
         stay: When the run is over, wait for more rounds until the block is left.
+        mains_only: Rest while on battery.
+        hours: Train only between two local times, as in `"22:00-07:00"`.
+        max_memory: Stop training once this whole process takes more, as in `"4GB"` or a number of bytes.
 
     Example:
         >>> async with Agent(task, "data.npz", invite=code) as agent:
@@ -47,24 +52,48 @@ class Agent(Service):
         home: str | os.PathLike[str] | None = None,
         output: str | os.PathLike[str] | None = None,
         stay: bool = False,
+        mains_only: bool = False,
+        hours: str | None = None,
+        max_memory: str | int | None = None,
     ) -> None:
         self._task, self._data, self._name, self._stay = task, data, name, stay
+        self._conditions = Conditions(mains_only, hours, max_memory)
         self._invite = None if invite is None else Invite.decode(invite)
         self._home = Home.default(self._invite, name) if home is None else Home(Path(home))
         self._output = None if output is None else Path(output)
+
+    async def _checked(self, name: str) -> Training:
+        training = Training(self._task, self._data, name)
+        await training.check(self._output)
+        await self._conditions.check_memory()
+        return training
 
     async def _open(self, stack: AsyncExitStack) -> Coroutine[Any, Any, None]:
         settle(self._task, self._data)
         stack.enter_context(self._home.held())
         card = self._home.card(self._invite, self._name)
-        training = Training(self._task, self._data, card.name)
-        await training.check(self._output)
+        if self._conditions.cap:
+            stack.enter_context(hardware.sparing(self._conditions.cap))
+        training = await self._checked(card.name)
         machine = await compute(hardware.describe)
         log.info("%s trains on %s", card.name, machine)
         link = MqttLink(Invite.decode(card.invite).broker)
-        self._worker = Worker(self._home, card, link, training, hardware=machine.partition(";")[0], output=self._output)
-        return self._worker.run(self._stay)
+        awake, kind = Awake(), machine.partition(";")[0]
+        stack.callback(awake.keep, False)
+        self._worker = Worker(self._home, card, link, training, hardware=kind, output=self._output, working=awake.keep)
+        return self._run()
+
+    async def _run(self) -> None:
+        await race(self._conditions.watch(self._worker.rest), self._worker.run(self._stay))
 
     async def wait(self) -> None:
         """Wait until the run is over and `output` holds the final model. Raises what stopped the agent."""
         await self._until(self._worker.finished if self._stay else None)
+
+
+async def rehearse(agent: Agent) -> tuple[Home, Card]:
+    """Raise what would stop `agent` before it joins, leaving its home as it is. Returns that, and the card to save."""
+    settle(agent._task, agent._data)
+    card = agent._home.draft(agent._invite, agent._name)
+    await agent._checked(card.name)
+    return agent._home, card

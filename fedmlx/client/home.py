@@ -49,14 +49,20 @@ class Home:
             raise FedmlxError(f"{name} has joined no federation; give the --invite that `fedmlx invite DIR` prints")
         return cls(found[0])
 
-    def held(self) -> AbstractContextManager[None]:
+    def held(self, patience: float = 1.0) -> AbstractContextManager[None]:
         files.private_folder(self.outbox.parent)
         files.private_folder(self.outbox)
         complaint = f"an agent is running in {self.path}; to run a second on this machine, give it another --name"
-        return files.exclusive(self.path / "agent.lock", complaint)
+        return files.exclusive(self.path / "agent.lock", complaint, patience)
 
     def card(self, invite: Invite | None, name: str | None) -> Card:
-        """Who this client is. A new invite to the same federation brings a new broker address or login."""
+        """Who this client is, saved."""
+        if (card := self.draft(invite, name)) != self._stored():
+            self.save(card)
+        return card
+
+    def draft(self, invite: Invite | None, name: str | None) -> Card:
+        """Who this client would be. A new invite to the same federation brings a new broker address or login."""
         stored = self._stored()
         if stored is None and invite is None:
             raise FedmlxError(
@@ -69,16 +75,13 @@ class Home:
             if name != stored.name:
                 raise FedmlxError(f"{self.path} is the home of {stored.name}, not of {name}; give another --home")
         same = stored is not None and stored.name == name
-        card = Card(
+        return Card(
             FORMAT,
             name,
             stored.keys if stored and same else Identity().secret,
             invite.encode() if invite else stored.invite if stored else "",
             stored is not None and stored.joined,
         )
-        if card != stored:
-            self.save(card)
-        return card
 
     def _stored(self) -> Card | None:
         path = self.path / _CARD
