@@ -42,7 +42,7 @@ class StateFolder:
         for folder in (self.path, self.checkpoints, self.spool):
             files.private_folder(folder)
         with self.setting_up():
-            if not self._secrets_file.exists() and not self.database.exists():
+            if not self.has_secrets and not self.database.exists():
                 fresh = _Secrets(1, Identity().secret, secrets.token_urlsafe(18))
                 self.write(self._secrets_file, msgspec.json.encode(fresh))
             if not self.database.exists():
@@ -79,6 +79,10 @@ class StateFolder:
     @cached_property
     def identity(self) -> Identity:
         return Identity(self._secrets.keys)
+
+    @property
+    def has_secrets(self) -> bool:
+        return self._secrets_file.exists()
 
     @property
     def broker_password(self) -> str:

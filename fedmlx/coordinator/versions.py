@@ -5,16 +5,18 @@ import sqlite3
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
 from fedmlx import files
-from fedmlx.config import Config
 from fedmlx.coordinator.folder import StateFolder
 from fedmlx.coordinator.store import Store, Transaction
 from fedmlx.errors import FedmlxError
 from fedmlx.protocol.keys import Identity
+
+if TYPE_CHECKING:
+    from fedmlx.config import Config
 
 Kind = Literal["start", "statistics", "train", "evaluate", "rollback"]
 
@@ -22,6 +24,54 @@ _SELECT = "SELECT v.*, weights_digest, training_digest, metrics, validation, kep
 _ALL = f"{_SELECT} FROM versions v JOIN checkpoints c ON c.id = v.checkpoint"
 # CROSS JOIN makes SQLite start from the few checkpoints that are kept, not from every version there ever was.
 _KEPT = f"{_SELECT} FROM checkpoints c CROSS JOIN versions v ON c.id = v.checkpoint WHERE kept"
+_VALIDATED = (
+    "SELECT DISTINCT c.id FROM assignments JOIN versions v ON v.id = version JOIN checkpoints c ON c.id = v.checkpoint "
+    "WHERE committed = ? AND validation IS NOT NULL"
+)
+SIGNED_AS = b"fedmlx commit"
+# The columns of an assignment, and of its update, that are settled by the time of the commit.
+_TERMS = ("job", "round", "version", "seed", "settings", "assigned")
+_TERMS_OF_UPDATE = ("began", "offered", "received", "examples", "metrics")
+
+
+def sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+class Contribution(msgspec.Struct, frozen=True):
+    client: str
+    token: str
+    digest: str  # of the update as it was signed, which names the client's keys
+    terms: str
+
+    @classmethod
+    def of(cls, row: sqlite3.Row) -> "Contribution":
+        terms = msgspec.msgpack.encode([row[column] for column in _TERMS + _TERMS_OF_UPDATE])
+        return cls(row["client"], row["token"], sha256(row["signed"]), sha256(terms))
+
+
+class Record(msgspec.Struct, frozen=True):
+    """What the coordinator signs for a version. docs/audit.md describes it."""
+
+    coordinator: bytes
+    previous: str | None
+    version: int
+    parent: int | None
+    kind: Kind
+    round: int
+    checkpoint: int
+    started: float
+    finished: float
+    bytes_up: int
+    bytes_down: int
+    weights: str
+    training: str
+    base: str
+    layout: str
+    metrics: dict[str, float | None]
+    validated: list[int]  # the checkpoints that the commit before this one gave validation metrics
+    revoked: list[str]
+    updates: list[Contribution]
 
 
 @dataclass(frozen=True)
@@ -97,6 +147,11 @@ async def next_checkpoint(db: Transaction) -> int:
     return int((await db.run("SELECT coalesce(max(id), 0) + 1 FROM checkpoints"))[0][0])
 
 
+async def fact_digest(db: Transaction, key: str) -> str:
+    row = await db.one("SELECT CAST(value AS BLOB) FROM run WHERE key = ?", key)
+    return sha256(row[0] if row else b"")
+
+
 async def append(
     db: Transaction,
     identity: Identity,
@@ -114,33 +169,36 @@ async def append(
     saved = (await db.run("SELECT * FROM checkpoints WHERE id = ?", checkpoint))[0]
     version = last["id"] + 1 if last else 1
     record = msgspec.json.encode(
-        {
-            "federation": identity.public.id.hex(),
-            "previous": hashlib.sha256(last["record"]).hexdigest() if last else None,
-            "version": version,
-            "parent": parent,
-            "kind": kind,
-            "round": number,
-            "started": span[0],
-            "finished": span[1],
-            "weights": saved["weights_digest"],
-            "training": saved["training_digest"],
-            "base": await db.get("base"),
-            "metrics": msgspec.Raw(saved["metrics"]),
-            "updates": [
-                {"client": row["client"], "token": row["token"], "digest": hashlib.sha256(row["signed"]).hexdigest()}
-                for row in updates
-            ],
-        }
+        Record(
+            coordinator=identity.public.raw,
+            previous=sha256(last["record"]) if last else None,
+            version=version,
+            parent=parent,
+            kind=kind,
+            round=number,
+            checkpoint=checkpoint,
+            started=span[0],
+            finished=span[1],
+            bytes_up=traffic[0],
+            bytes_down=traffic[1],
+            weights=saved["weights_digest"],
+            training=saved["training_digest"],
+            base=await db.get("base"),
+            layout=await fact_digest(db, "layout"),
+            metrics=msgspec.json.decode(saved["metrics"]),
+            validated=[row["id"] for row in await db.run(_VALIDATED, version - 1)],
+            revoked=[row["name"] for row in await db.run("SELECT name FROM clients WHERE revoked IS NOT NULL")],
+            updates=[Contribution.of(row) for row in updates],
+        )
     )
     await db.run(
         "INSERT INTO versions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0)",
-        *(version, parent, kind, number, checkpoint, *span, *traffic, record, identity.sign(b"fedmlx commit" + record)),
+        *(version, parent, kind, number, checkpoint, *span, *traffic, record, identity.sign(SIGNED_AS + record)),
     )
     return await by_id(db, version)
 
 
-async def prune(db: Transaction, config: Config) -> set[int]:
+async def prune(db: Transaction, config: "Config") -> set[int]:
     """Give up all checkpoints but the start, the last few, the best and those in use, which it returns."""
     available = list((await kept(db)).values())
     staying = [available[0], *available[-config.checkpoints.keep :], best(available, *config.best)]
