@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 
 from fedmlx import blas as _blas
 from fedmlx.errors import FedmlxError
-from fedmlx.task import Context, Schema, Task
 
 if TYPE_CHECKING:
     from fedmlx.client.agent import Agent
     from fedmlx.coordinator.api import Coordinator, Result, parameters
     from fedmlx.learning.aggregation import RuleContext, Update
     from fedmlx.simulation.run import simulate
+    from fedmlx.task import Context, Schema, Task
 
 __all__ = [
     "Agent",
@@ -30,9 +30,12 @@ __all__ = [
 # Imported on first use, so that `fedmlx status` and the pytest plugin do not wait for MLX.
 _HOMES = {
     "Agent": "client.agent",
+    "Context": "task",
     "Coordinator": "coordinator.api",
     "Result": "coordinator.api",
     "RuleContext": "learning.aggregation",
+    "Schema": "task",
+    "Task": "task",
     "Update": "learning.aggregation",
     "parameters": "coordinator.api",
     "simulate": "simulation.run",

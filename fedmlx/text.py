@@ -26,6 +26,14 @@ def printable(text: str, limit: int = 500) -> str:
     return line if len(line) <= limit else line[: limit - 1] + "…"
 
 
+def spreadsheet_text(text: str) -> str:
+    """`text` with an apostrophe wherever a spreadsheet could begin to read a formula or a number.
+
+    That is at the start, unless a letter stands there, and after a semicolon, which in many locales begins a cell.
+    """
+    return re.sub(r"(^|;)(?![^\W\d]|$)", r"\1'", printable(text, len(text)))
+
+
 def figure(value: float | None) -> str:
     if value is None:
         return "-"

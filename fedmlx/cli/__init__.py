@@ -1,40 +1,94 @@
-"""The `fedmlx` command. Each command imports what it needs, so that those which need no MLX start at once."""
+"""The `fedmlx` command. Only the module of the command that is run is imported, so that it starts at once."""
 
-import sys
+from collections.abc import Iterator, Mapping
+from importlib import import_module
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from fedmlx.cli import coordinating, dashboard, demo, doctor, inspecting, joining, setting_up, simulating
 from fedmlx.errors import FedmlxError
 
+# For each command, the module that has a function of that name, and its line in `fedmlx --help`.
+_COMMANDS = {
+    "demo": ("demo", "Run a whole federation on this machine."),
+    "init": ("setting_up", "Write a federation's folder that runs as it is."),
+    "coordinator": ("coordinating", "Run the coordinator, or resume its run."),
+    "invite": ("setting_up", "Print an invite, all that a client needs to join."),
+    "client": ("joining", "Train on this machine's data, which never leaves it."),
+    "simulate": ("simulating", "Run the whole federation with no broker."),
+    "status": ("inspecting", "Show where the run stands, and what it waits for."),
+    "history": ("inspecting", "Show one row for each round."),
+    "clients": ("inspecting", "List the clients and the open invites."),
+    "dashboard": ("dashboard", "Show a run in the browser."),
+    "parameters": ("inspecting", "Show the global parameters of a kept round."),
+    "export": ("inspecting", "Write the model of a kept round."),
+    "audit": ("auditing", "Check every stored signature and digest."),
+    "withdraw": ("setting_up", "Close an invite."),
+    "revoke": ("setting_up", "Shut a client out, at once and for good."),
+    "rollback": ("setting_up", "Go back to a kept round."),
+    "doctor": ("doctor", "Check how this machine trains, and reaches a broker."),
+}
+
+
+class _Commands(Mapping[str, Any]):
+    def __getitem__(self, name: str) -> Any:
+        module, summary = _COMMANDS[name]
+        alone = typer.Typer(add_completion=False, rich_markup_mode=None)
+        alone.command(name, short_help=summary)(getattr(import_module(f"fedmlx.cli.{module}"), name))
+        return typer.main.get_command(alone)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_COMMANDS)
+
+    def __len__(self) -> int:
+        return len(_COMMANDS)
+
+
+class _LazyGroup(TyperGroup):
+    def __init__(self, **settings: Any) -> None:
+        settings["commands"] = _Commands()
+        super().__init__(**settings)
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        return list(_COMMANDS)
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
+
+
 app = typer.Typer(
-    help="Federated learning for MLX: one model, trained on machines that keep their data.",
+    cls=_LazyGroup,
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"color": False},  # Typer's own colours take no notice of NO_COLOR
 )
-for command in (
-    demo.demo,
-    setting_up.init,
-    coordinating.coordinator,
-    setting_up.invite,
-    joining.client,
-    simulating.simulate,
-    inspecting.status,
-    inspecting.history,
-    dashboard.dashboard,
-    inspecting.parameters,
-    inspecting.export,
-    setting_up.revoke,
-    setting_up.rollback,
-    doctor.doctor,
-):
-    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"fedmlx {version('fedmlx')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _fedmlx(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Federated learning for MLX: one model, trained on machines that keep their data."""
 
 
 def main() -> None:
     try:
         app(prog_name="fedmlx")
     except FedmlxError as error:
-        sys.exit(f"error: {error}")
+        from fedmlx.cli import logs
+
+        logs.uncaught(error)
+        raise SystemExit(1) from None

@@ -12,7 +12,7 @@ from typing import Any
 
 from fedmlx import config
 from fedmlx.cli import process
-from fedmlx.cli.inspecting import print_table
+from fedmlx.cli.printing import print_table
 from fedmlx.concurrency import stop
 from fedmlx.coordinator import membership, reports
 from fedmlx.coordinator.folder import StateFolder

@@ -1,98 +1,135 @@
-"""The commands that read a run, whether or not it is going on: `status`, `history`, `parameters` and `export`."""
+"""The commands that read a run, going on or not: `status`, `history`, `clients`, `parameters` and `export`."""
 
 import math
-import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-import msgspec
 import typer
 
-from fedmlx import config
 from fedmlx.cli.options import Folder, Json, Round, State, round_of, state_of, with_store
+from fedmlx.cli.printing import print_csv, print_json, print_table, size, when
 from fedmlx.coordinator import reports
 from fedmlx.coordinator.folder import StateFolder
-from fedmlx.text import figure, figures
+from fedmlx.errors import FedmlxError
+from fedmlx.text import figure, figures, printable
 
 
-def print_table(rows: Sequence[Sequence[object]]) -> None:
-    """The first row is the heading. Nothing is cut or wrapped, so that the output can be piped."""
-    cells = [[str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+def _state(client: dict[str, Any]) -> str:
+    if client["revoked"] or not client["online"]:
+        return "revoked" if client["revoked"] else "offline"
+    if client["activity"] == "resting" and client["resting"]:
+        return f"resting: {client['resting']}"
+    return f"{client['activity']}  {figures(client['progress'])}".strip()
 
 
-def _print_json(value: object) -> None:
-    print(msgspec.json.encode(value).decode())
-
-
-def _ago(moment: float | None) -> str:
-    if moment is None:
-        return "-"
-    seconds = max(0, time.time() - moment)
-    unit, size = next(
-        (u, s) for u, s in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)) if seconds >= 2 * s or s == 1
+def _privacy(privacy: dict[str, Any]) -> str:
+    budget = "" if privacy["budget"] is None else f" of {figure(privacy['budget'])}"
+    return (
+        f"privacy: epsilon {figure(privacy['epsilon'])}{budget} spent at delta {figure(privacy['delta'])}; "
+        f"updates clipped to {figure(privacy['clip_norm'])}, noise multiplier {figure(privacy['noise_multiplier'])}, "
+        f"added by {'each client' if privacy['noise'] == 'client' else 'the coordinator'}"
     )
-    return f"{seconds // size:.0f} {unit} ago"
-
-
-def _bytes(count: int) -> str:
-    unit, size = next((u, s) for u, s in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 1)) if count >= s or s == 1)
-    return f"{count / size:.3g} {unit}"
 
 
 def status(folder: Folder, json: Json = False, state: State = None) -> None:
     """Show where the run stands, who is online, and what it waits for."""
     report = with_store(StateFolder.existing(state_of(folder, state)), reports.status)
     if json:
-        return _print_json(report)
+        return print_json(report)
     condition = "finished" if report["finished"] else "running" if report["running"] else "stopped"
+    if report["paused"] and not report["finished"]:
+        condition = "paused" if report["running"] else "stopped and paused"
     print(f"round {report['round']}{' of ' + str(report['total']) if report['total'] else ''}, {condition}")
     if report["metrics"]:
         print(figures(report["metrics"]))
+    if report["privacy"] is not None:
+        print(_privacy(report["privacy"]))
     if report["waiting_for"]:
-        print(f"waiting for {report['waiting_for']}")
-
-    def client_row(client: dict[str, Any]) -> list[str]:
-        doing = f"{client['activity']}  {figures(client['progress'])}".strip() if client["online"] else "offline"
-        return [
-            client["name"],
-            "revoked" if client["revoked"] else doing,
-            _ago(client["last_seen"]),
-            client["hardware"],
-        ]
-
-    if report["clients"]:
+        print(f"waiting for {printable(report['waiting_for'])}")
+    if members := report["clients"]:
         print()
-        print_table([["client", "state", "last seen", "hardware"], *map(client_row, report["clients"])])
+        rows = [[row["name"], _state(row), when(row["last_seen"]), row["hardware"]] for row in members]
+        print_table([["client", "state", "last seen", "hardware"], *rows])
     if refusals := report["refusals"]:
         print()
-        rows = [[row["client"] or "(a stranger)", row["count"], _ago(row["last"]), row["reason"]] for row in refusals]
+        rows = [[row["client"] or "(a stranger)", row["count"], when(row["last"]), row["reason"]] for row in refusals]
         print_table([["refused from", "times", "last", "reason"], *rows])
     return None
 
 
-def history(folder: Folder, json: Json = False, state: State = None) -> None:
+def history(
+    folder: Folder,
+    json: Json = False,
+    csv: Annotated[bool, typer.Option("--csv", help="Print CSV, with every metric.")] = False,
+    state: State = None,
+) -> None:
     """Show one row for each round."""
+    if json and csv:
+        raise FedmlxError("--json and --csv each choose the format; give one of them")
     rounds = with_store(StateFolder.existing(state_of(folder, state)), reports.history)
     if json:
-        return _print_json(rounds)
-    names = list(dict.fromkeys(name for row in rounds for name in row["metrics"]))[:12]
+        return print_json(rounds)
+    names = list(dict.fromkeys(name for row in rounds for name in row["metrics"]))
+    return _history_csv(rounds, names) if csv else _history_table(rounds, names[:12])
+
+
+def _examples(row: dict[str, Any]) -> float | None:
+    """None where privacy withholds the counts."""
+    counts = [client["examples"] for client in row["clients"]]
+    return None if None in counts else sum(counts)
+
+
+def _history_table(rounds: list[dict[str, Any]], names: list[str]) -> None:
     rows = [
         [
             row["round"],
             len(row["clients"]),
-            figure(sum(client["examples"] for client in row["clients"])),
+            figure(_examples(row)),
             f"{row['finished'] - row['started']:.2f}",
-            _bytes(row["bytes_up"]),
-            _bytes(row["bytes_down"]),
+            size(row["bytes_up"]),
+            size(row["bytes_down"]),
             *(figure(row["metrics"].get(name)) for name in names),
         ]
         for row in rounds
     ]
-    return print_table([["round", "clients", "examples", "seconds", "up", "down", *names], *rows])
+    print_table([["round", "clients", "examples", "seconds", "up", "down", *names], *rows])
+
+
+def _history_csv(rounds: list[dict[str, Any]], names: list[str]) -> None:
+    copied = ["round", "started", "finished", "bytes_up", "bytes_down"]
+    fixed = [*copied, "clients", "examples", "names"]
+    rows = [
+        [
+            *(row[key] for key in copied),
+            len(row["clients"]),
+            _examples(row),
+            ", ".join(client["name"] for client in row["clients"]),
+            *map(row["metrics"].get, names),
+        ]
+        for row in rounds
+    ]
+    print_csv([[*fixed, *(f"metrics.{name}" if name in fixed else name for name in names)], *rows])
+
+
+def clients(folder: Folder, json: Json = False, state: State = None) -> None:
+    """List the clients, with what each has contributed, and the invites that are open."""
+    from fedmlx.coordinator.roster import roster
+
+    report = with_store(StateFolder.existing(state_of(folder, state)), roster)
+    if json:
+        return print_json(report)
+    members, invites = report["clients"], report["invites"]
+    keys = ["updates", "examples", "last_round"]
+    keys += [key for key in ("norm", "angle") if any(row[key] is not None for row in members)]
+    heading = ["client", "state", "last seen", *(key.replace("_", " ") for key in keys), "hardware"]
+    rows = [
+        [row["name"], _state(row), when(row["last_seen"]), *(figure(row[key]) for key in keys), row["hardware"]]
+        for row in members
+    ]
+    print_table([heading, *rows] if rows else [["No client has joined."]])
+    print()
+    rows = [[row["id"], row["uses_left"], when(row["expires"])] for row in invites]
+    return print_table([["invite", "uses left", "expires"], *rows] if rows else [["No invite is open."]])
 
 
 def parameters(
@@ -118,7 +155,7 @@ def parameters(
         for name, value in found.items()
     ]
     if json:
-        return _print_json(rows)
+        return print_json(rows)
     total = ["total", "", "", sum(row["count"] for row in rows), figure(math.hypot(*(row["norm"] for row in rows)))]
     lines = [[row["name"], row["shape"], row["dtype"], row["count"], figure(row["norm"])] for row in rows]
     print_table([["name", "shape", "dtype", "count", "norm"], *lines, total])
@@ -137,6 +174,8 @@ def export(
     state: State = None,
 ) -> None:
     """Write the model of a kept round."""
+    from fedmlx import config
+
     settings, place, chosen = config.load(folder), StateFolder.existing(state_of(folder, state)), round_of(number)
     from fedmlx.coordinator import exports
 

@@ -1,18 +1,21 @@
 """The arguments that several commands share."""
 
+import gc
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Annotated, Literal, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Annotated, Literal, TypeAlias, TypeVar
 
 import typer
 from msgspec.structs import replace
 
-from fedmlx import config
 from fedmlx.cli import process
 from fedmlx.coordinator.folder import StateFolder
 from fedmlx.coordinator.store import Store, open_store
 from fedmlx.errors import FedmlxError
-from fedmlx.task import TaskSource, lookup
+
+if TYPE_CHECKING:
+    from fedmlx.config import Config
+    from fedmlx.task import TaskSource
 
 T = TypeVar("T")
 
@@ -29,7 +32,10 @@ Round: TypeAlias = Annotated[
 ]
 
 
-def federation(folder: Path, overrides: list[str] | None) -> tuple[TaskSource, config.Config]:
+def federation(folder: Path, overrides: list[str] | None) -> tuple["TaskSource", "Config"]:
+    from fedmlx import config
+    from fedmlx.task import lookup
+
     settings = config.load(folder, overrides or ())
     if ":" in (rule := settings.aggregation.rule):
         settings = replace(settings, aggregation=replace(settings.aggregation, rule=lookup(rule, folder)))
@@ -53,4 +59,5 @@ def with_store(folder: StateFolder, use: Callable[[Store], Awaitable[T]]) -> T:
         async with open_store(folder) as store:
             return await use(store)
 
+    gc.freeze()  # or a tenth of a short command goes on collecting its modules as it exits
     return process.run(opened())

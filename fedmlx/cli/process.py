@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import multiprocessing
 import os
 import signal
 import sys
@@ -10,26 +9,27 @@ import threading
 from collections.abc import Coroutine
 from typing import Any, NoReturn, TypeVar
 
+from fedmlx.cli import logs
+
 T = TypeVar("T")
 
 _STOP_WITHIN = 5.0
 
 
-class _Lines(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
-        return f"{self.formatTime(record, '%H:%M:%S')} {level}{record.message}"
-
-
 def log_to_stderr(form: str = "text", *quiet: str) -> None:
     """The `quiet` loggers show only warnings."""
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Lines())
-    log = logging.getLogger("fedmlx")
-    log.handlers, log.propagate = [handler], False
-    log.setLevel(logging.INFO)
+    handler = logs.handler(form)
+    for name in ("fedmlx", "py.warnings"):
+        log = logging.getLogger(name)
+        log.handlers, log.propagate = [handler], False
+        log.setLevel(handler.level)
     for name in quiet:
         logging.getLogger(name).setLevel(logging.WARNING)
+    logging.lastResort = handler  # for libraries' warnings; the root logger is left for a task to set up
+    logging.captureWarnings(True)
+    sys.excepthook = lambda kind, error, trace: logs.uncaught(error)
+    threading.excepthook = lambda raised: logs.uncaught(raised.exc_value)
+    sys.unraisablehook = lambda raised: logs.uncaught(raised.exc_value)
 
 
 def run(main: Coroutine[Any, Any, T], *, daemon: bool = False) -> T:
@@ -37,6 +37,9 @@ def run(main: Coroutine[Any, Any, T], *, daemon: bool = False) -> T:
 
     def leave(number: int) -> NoReturn:
         """Without waiting for the MLX thread, which may be deep in a task's own code. All that matters is on disk."""
+        import multiprocessing
+
+        logging.shutdown()  # takes the bars down
         sys.stdout.flush()
         for worker in multiprocessing.active_children():  # of `simulate --workers`
             worker.kill()

@@ -1,4 +1,4 @@
-"""The commands that make and change a federation: `init`, `invite`, `revoke` and `rollback`."""
+"""The commands that make and change a federation: `init`, `invite`, `withdraw`, `revoke` and `rollback`."""
 
 import ipaddress
 import json
@@ -16,7 +16,7 @@ from fedmlx.cli.options import Folder, Overrides, State, state_of, with_store
 from fedmlx.config import addresses
 from fedmlx.coordinator import membership, versions
 from fedmlx.coordinator.folder import StateFolder
-from fedmlx.errors import FedmlxError
+from fedmlx.errors import FedmlxError, listing
 from fedmlx.lm import options as lm
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
@@ -116,6 +116,19 @@ def invite(
     if addresses.dialled(access.url).port == 0:
         raise FedmlxError("an invite needs the broker's port, and broker.listen leaves it open with 0; choose one")
     print(with_store(place, lambda store: membership.invite(store, access, uses, seconds)).encode())
+
+
+def withdraw(
+    folder: Folder,
+    given: Annotated[str, typer.Argument(metavar="INVITE", help="An id from `fedmlx clients`, or the invite itself.")],
+    state: State = None,
+) -> None:
+    """Close an invite. Clients that have joined with it stay."""
+    place = StateFolder.existing(state_of(folder, state))
+    closed, members = with_store(place, lambda store: membership.withdraw(store, given))
+    print(f"Invite {closed} is closed.")
+    if members:
+        print(f"Those who joined with it stay, unless you `fedmlx revoke` them: {listing(members, 20)}")
 
 
 def revoke(folder: Folder, name: Annotated[str, typer.Argument(metavar="NAME")], state: State = None) -> None:

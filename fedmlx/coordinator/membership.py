@@ -2,8 +2,10 @@
 
 import hmac
 import os
+import re
 import time
 from pathlib import Path
+from typing import Any
 
 from fedmlx.config import addresses
 from fedmlx.config.tables import Broker
@@ -16,6 +18,7 @@ from fedmlx.protocol.messages import Hello
 from fedmlx.text import client_name, printable
 
 _NEW_INVITE = "ask for a new one from `fedmlx invite`"
+_INVITES = "SELECT *, (SELECT count(*) FROM clients WHERE invite = id) AS used FROM invites"
 
 
 def broker_access(settings: Broker, folder: StateFolder) -> BrokerAccess:
@@ -49,17 +52,40 @@ async def invite(store: Store, access: BrokerAccess, uses: int, seconds: float) 
     return Invite(access, store.folder.identity.public.raw, secret)
 
 
+async def open_invites(store: Store) -> list[dict[str, Any]]:
+    """Those that would still let a client in, without their secrets."""
+    async with store.reading() as db:
+        rows = await db.run(
+            f"{_INVITES} WHERE closed IS NULL AND expires >= ? AND used < uses ORDER BY created", time.time()
+        )
+    return [{"id": row["id"], "uses_left": row["uses"] - row["used"], "expires": row["expires"]} for row in rows]
+
+
+async def withdraw(store: Store, given: str) -> tuple[str, list[str]]:
+    """Close an invite, given whole or by its id. Returns the id, and the members that came by it and stay."""
+    if given.strip().startswith("fedmlx"):
+        given = invite_id(Invite.decode(given).secret)
+    if not re.fullmatch("[0-9a-f]{16}", chosen := given.strip().lower()):  # not quoted: it may be most of a secret
+        raise FedmlxError("that is neither an invite nor an invite's id; `fedmlx clients DIR` lists the ids")
+    async with store.writing() as db:
+        closing = "UPDATE invites SET closed = coalesce(closed, ?) WHERE id = ? RETURNING id"
+        if not await db.one(closing, time.time(), chosen):
+            raise FedmlxError(f"this federation has no invite {chosen}; `fedmlx clients DIR` lists the open ones")
+        members = await db.run("SELECT name FROM clients WHERE invite = ? AND revoked IS NULL ORDER BY name", chosen)
+    return chosen, [row["name"] for row in members]
+
+
 async def join(store: Store, hello: Hello) -> str | None:
     """Make the sender a member, or say why not. No reason quotes the sender, who could then fill the log."""
     async with store.writing() as db:
-        found = await db.one(
-            "SELECT *, (SELECT count(*) FROM clients WHERE invite = id) AS used FROM invites WHERE id = ?", hello.invite
-        )
+        found = await db.one(f"{_INVITES} WHERE id = ?", hello.invite)
         federation, keys = store.folder.identity.public.id, PublicKeys(hello.keys)
         if not found or not hmac.compare_digest(hello.proof, join_proof(found["secret"], federation, keys, hello.name)):
             return f"the invite is not one of this federation's; {_NEW_INVITE}"
         if found["closed"]:
-            return f"the invite was closed when a client that came by it was revoked; {_NEW_INVITE}"
+            revoked = await db.one("SELECT 1 FROM clients WHERE invite = ? AND revoked", hello.invite)
+            what = "closed, and a client that came by it was revoked" if revoked else "withdrawn"
+            return f"the invite was {what}; {_NEW_INVITE}"
         if found["used"] >= found["uses"]:
             return f"the invite is used up; {_NEW_INVITE}"
         if time.time() > found["expires"]:

@@ -106,11 +106,16 @@ def test_doctor_times_training_and_the_broker_and_names_a_refused_login(golden, 
     assert "refused a connection with no login" in processes.complaint("doctor", "--invite", locked)
 
 
-def test_reading_commands_do_not_import_mlx(golden, finished):
-    for words in (["--help"], ["status", "."], ["history", "."], ["invite", "."]):
+def test_reading_commands_import_neither_mlx_nor_what_other_commands_need(golden, finished):
+    for words, needless in (
+        (["--help"], ["asyncio", "cryptography", "pydantic"]),
+        (["status", "."], ["fedmlx.config", "fedmlx.protocol.messages", "rich"]),
+        *(([name, "."], []) for name in ("history", "invite", "clients", "audit")),
+    ):
         command = [sys.executable, "-X", "importtime", "-m", "fedmlx", *words]
-        imports = subprocess.run(command, cwd=golden, capture_output=True, text=True, check=True).stderr
-        assert "fedmlx.cli" in imports and "mlx.core" not in imports
+        report = subprocess.run(command, cwd=golden, capture_output=True, text=True, check=True).stderr
+        imports = {line.rpartition("|")[2].strip() for line in report.splitlines()}
+        assert "fedmlx.cli" in imports and not imports & {"mlx.core", "numpy", *needless}
 
 
 def test_init_writes_the_broker_that_was_asked_for_and_overwrites_nothing(tmp_path, processes):

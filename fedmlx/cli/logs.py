@@ -1,0 +1,64 @@
+"""The log on stderr: plain lines, lines above progress bars, or JSON."""
+
+import json
+import logging
+import sys
+import traceback
+
+import msgspec
+
+from fedmlx.errors import FedmlxError
+from fedmlx.text import printable
+
+log = logging.getLogger(__name__)
+
+
+class _Lines(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        return f"{self.formatTime(record, '%H:%M:%S')} {level}{_inert(record.message)}"
+
+
+class _Objects(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": record.created,
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+            **msgspec.json.decode(msgspec.json.encode(getattr(record, "facts", {}))),  # NaN becomes null
+        }
+        if record.exc_info:
+            entry["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(entry)  # in ASCII, so that nothing in it can end a line or steer a terminal
+
+
+def _inert(message: str) -> str:
+    return "\n".join(printable(line, len(line)) for line in message.rstrip().split("\n"))
+
+
+def handler(form: str) -> logging.Handler:
+    """Its level is the lowest that it has a use for."""
+    made: logging.Handler
+    if form == "text" and sys.stderr.isatty():
+        from fedmlx.cli.bars import Bars
+
+        made = Bars(logging.DEBUG)
+    else:
+        made = logging.StreamHandler()
+        made.setLevel(logging.INFO)
+    made.setFormatter(_Objects() if form == "json" else _Lines())
+    return made
+
+
+def uncaught(error: BaseException | None) -> None:
+    """Report an error that nothing dealt with, in the log's format. A user's mistake has no traceback."""
+    if error is None or isinstance(error, SystemExit):
+        return
+    mistake = isinstance(error, FedmlxError)
+    if not any(isinstance(each.formatter, _Objects) for each in logging.getLogger("fedmlx").handlers):
+        sys.stderr.write(f"error: {_inert(str(error))}\n" if mistake else "".join(traceback.format_exception(error)))
+    elif mistake:
+        log.error("%s", error)
+    else:
+        log.error("%s: %s", type(error).__name__, error, exc_info=error)

@@ -1,0 +1,47 @@
+"""Results on stdout, as tables, CSV and JSON in which other people's text stays text."""
+
+import csv
+import sys
+import time
+import unicodedata
+from collections.abc import Sequence
+
+import msgspec
+
+from fedmlx.text import printable, spreadsheet_text
+
+
+def print_table(rows: Sequence[Sequence[object]]) -> None:
+    """The first row is the heading. Nothing is cut or wrapped, so that the output can be piped."""
+    cells = [[printable(text, len(text)) for text in map(str, row)] for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def _width(text: str) -> int:
+    return len(text) if text.isascii() else sum(1 + (unicodedata.east_asian_width(sign) in "WF") for sign in text)
+
+
+def print_csv(rows: Sequence[Sequence[str | float | None]]) -> None:
+    cells = ([spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    csv.writer(sys.stdout, lineterminator="\n").writerows(cells)
+
+
+def print_json(value: object) -> None:
+    print(msgspec.json.encode(value).decode())
+
+
+def when(moment: float | None) -> str:
+    if moment is None:
+        return "-"
+    seconds = abs(ahead := moment - time.time())
+    unit, length = next(
+        (u, s) for u, s in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)) if seconds >= 2 * s or s == 1
+    )
+    return f"in {seconds / length:.0f} {unit}" if ahead > 0 else f"{seconds // length:.0f} {unit} ago"
+
+
+def size(count: int) -> str:
+    unit, each = next((u, s) for u, s in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 1)) if count >= s or s == 1)
+    return f"{count / each:.3g} {unit}"
