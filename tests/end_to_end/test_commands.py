@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 import pytest
 
+from fedmlx import blas
 from tests.support import linear
 from tests.support.processes import eventually, free_port, lacking
 
@@ -180,3 +181,17 @@ def test_the_blas_is_named_and_fedmlx_runs_without_openblas(golden, present):
     if present and "apt-get" in done.stdout:
         lacking("the system's OpenBLAS")
     assert ("sudo apt-get install libopenblas0-pthread" in done.stdout) != present
+
+
+def test_openblas_is_loaded_only_with_mlx_and_serves_its_products():
+    if sys.platform != "linux":
+        pytest.skip("only Linux has a choice of BLAS")
+    if blas.describe().endswith("pthread"):
+        lacking("the system's OpenBLAS")
+    script = (
+        "import fedmlx; assert 'openblas' not in open('/proc/self/maps').read()\n"
+        "import mlx.core as mx; mx.eval(mx.ones((9, 9)) @ mx.ones((9, 9)))"
+    )
+    environment = os.environ | {"LD_DEBUG": "bindings"}  # the loader's own account
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True)
+    assert re.search(r"libmlx\.so \S+ to \S+/libopenblas\.so\.0 .*cblas_sgemm", done.stderr)
