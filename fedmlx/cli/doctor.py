@@ -21,7 +21,10 @@ _PATIENCE = 15
 
 
 def doctor(
-    invite: Annotated[str | None, typer.Option(metavar="CODE", help="Also time its broker. It is not used up.")] = None,
+    invite: Annotated[
+        str | None,
+        typer.Option(metavar="CODE", envvar="FEDMLX_INVITE", help="Also time its broker. It is not used up."),
+    ] = None,
 ) -> None:
     """Check the device, the BLAS, the step rate and, with an invite, the broker."""
     process.log_to_stderr()

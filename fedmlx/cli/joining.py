@@ -52,6 +52,11 @@ def client(
     max_memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Stop training if the agent takes more, as in 4GB.")
     ] = None,
+    noise_multiplier: Annotated[
+        float | None, typer.Option(metavar="Z", help="Add at least this much noise here, whatever is assigned.")
+    ] = None,
+    clip_norm: Annotated[float | None, typer.Option(metavar="C", help="With that, clip to at most this norm.")] = None,
+    max_updates: Annotated[int | None, typer.Option(metavar="N", help="With that, send no more than these.")] = None,
     install_service: Annotated[
         bool, typer.Option("--install-service", help="Run this command in the background, now and at every login.")
     ] = False,
@@ -90,6 +95,9 @@ def client(
             mains_only=mains_only,
             hours=hours,
             max_memory=max_memory,
+            noise_multiplier=noise_multiplier,
+            clip_norm=clip_norm,
+            max_updates=max_updates,
         )
         if install_service:
             _install(agent, data, given_options(context))

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, TypeAlias, TypeVar
 
 import typer
-from msgspec.structs import replace
 
 from fedmlx.cli import process
 from fedmlx.coordinator.folder import StateFolder
@@ -34,11 +33,10 @@ Round: TypeAlias = Annotated[
 
 def federation(folder: Path, overrides: list[str] | None) -> tuple["TaskSource", "Config"]:
     from fedmlx import config
+    from fedmlx.config.parsing import with_functions
     from fedmlx.task import lookup
 
-    settings = config.load(folder, overrides or ())
-    if ":" in (rule := settings.aggregation.rule):
-        settings = replace(settings, aggregation=replace(settings.aggregation, rule=lookup(rule, folder)))
+    settings = with_functions(config.load(folder, overrides or ()), lambda name: lookup(name, folder))
     return lookup(settings.task or "", folder), settings
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from fedmlx.client.awake import Awake
 from fedmlx.client.conditions import Conditions
+from fedmlx.client.floor import Floor
 from fedmlx.client.home import Card, Home
 from fedmlx.client.training import Training
 from fedmlx.client.worker import Worker
@@ -36,6 +37,9 @@ class Agent(Service):
         mains_only: Rest while on battery.
         hours: Train only between two local times, as in `"22:00-07:00"`.
         max_memory: Stop training once this whole process takes more, as in `"4GB"` or a number of bytes.
+        noise_multiplier, clip_norm: Clip every update to at most this norm and add at least this multiple of it as
+            noise, whatever the coordinator assigns.
+        max_updates: Rest for good after sending this many such updates.
 
     Example:
         >>> async with Agent(task, "data.npz", invite=code) as agent:
@@ -55,7 +59,11 @@ class Agent(Service):
         mains_only: bool = False,
         hours: str | None = None,
         max_memory: str | int | None = None,
+        noise_multiplier: float | None = None,
+        clip_norm: float | None = None,
+        max_updates: int | None = None,
     ) -> None:
+        self._floor = Floor(noise_multiplier, clip_norm, max_updates)
         self._task, self._data, self._name, self._stay = task, data, name, stay
         self._conditions = Conditions(mains_only, hours, max_memory)
         self._invite = None if invite is None else Invite.decode(invite)
@@ -80,7 +88,9 @@ class Agent(Service):
         link = MqttLink(Invite.decode(card.invite).broker)
         awake, kind = Awake(), machine.partition(";")[0]
         stack.callback(awake.keep, False)
-        self._worker = Worker(self._home, card, link, training, hardware=kind, output=self._output, working=awake.keep)
+        self._worker = Worker(
+            self._home, card, link, training, hardware=kind, output=self._output, working=awake.keep, floor=self._floor
+        )
         return self._run()
 
     async def _run(self) -> None:

@@ -110,6 +110,10 @@ class Home:
         return self.path / "state.safetensors"
 
     @property
+    def released(self) -> Path:
+        return self.path / "released.txt"
+
+    @property
     def model(self) -> Path:
         return self.path / "model.safetensors"
 

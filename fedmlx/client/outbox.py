@@ -4,26 +4,40 @@ import asyncio
 import logging
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from fedmlx import files
+from fedmlx.client.floor import Floor
 from fedmlx.client.home import Home
 from fedmlx.protocol.blobs import Source
 from fedmlx.protocol.messages import Failure, Update, Verdict
 from fedmlx.text import printable
-from fedmlx.transport.transfer import file_source
+from fedmlx.transport.transfer import file_source, intact
 
 log = logging.getLogger(__name__)
 
 
+WITHHELD = "it has no update that its privacy allows; its own log says why"
+
+
+class Answer(NamedTuple):
+    round: int
+    message: Update | Failure
+    tensors: bytes | None = None
+    state: bytes | None = None
+    noise_multiplier: float = 0.0
+
+
 class _Note(msgspec.Struct):
-    """Written last, so that the files beside it are whole if it is there."""
+    """Written last, so that the files beside it are whole if it is there, or else fail its update's manifest."""
 
     sequence: int
     round: int
     update: Update
+    noise_multiplier: float
 
 
 @dataclass
@@ -36,35 +50,63 @@ class Entry:
 
 
 class Outbox:
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: Home, floor: Floor) -> None:
         self._home = home
-        notes = [msgspec.msgpack.decode(path.read_bytes(), type=_Note) for path in home.outbox.glob("*.note")]
-        notes.sort(key=lambda note: note.sequence)
-        self.entries = {note.update.token: Entry(note.sequence, note.round, note.update) for note in notes}
+        self.entries: dict[str, Entry] = {}
+        for note in sorted(filter(None, map(self._whole, home.outbox.glob("*.note"))), key=lambda note: note.sequence):
+            token, allowed = note.update.token, note.noise_multiplier >= (floor.noise_multiplier or 0)
+            self.entries[token] = Entry(note.sequence, note.round, note.update if allowed else Failure(token, WITHHELD))
         files.sweep(home.outbox, {path for token in self.entries for path in self._paths(token)})
         self.accepted = 0  # counts changes to the accepted state
+        self.released = int(home.released.read_text()) if home.released.exists() else 0  # updates with noise
+
+    def _whole(self, path: Path) -> _Note | None:
+        try:
+            note = msgspec.msgpack.decode(path.read_bytes(), type=_Note)
+        except msgspec.DecodeError:
+            return None
+        return note if note.update.blob is None or intact(self._paths(note.update.token)[1], note.update.blob) else None
 
     def _paths(self, token: str) -> tuple[Path, Path, Path]:
         note, update, state = (self._home.outbox / f"{token}.{part}" for part in ("note", "update", "state"))
         return note, update, state
 
-    async def add(self, number: int, answer: Update | Failure, tensors: bytes | None, state: bytes | None) -> None:
-        entry = Entry(max((entry.sequence for entry in self.entries.values()), default=0) + 1, number, answer)
-        if isinstance(answer, Update):
-            note_path, update_path, state_path = self._paths(answer.token)
-            note = msgspec.msgpack.encode(_Note(entry.sequence, number, answer))
-            for path, content in ((update_path, tensors), (state_path, state), (note_path, note)):
-                if content is not None:
-                    await asyncio.to_thread(self._home.write, path, content)
-        self.entries[answer.token] = entry
+    async def add(self, answer: Answer, chunk_size: int) -> None:
+        sequence = max((entry.sequence for entry in self.entries.values()), default=0) + 1
+        entry = Entry(sequence, answer.round, answer.message)
+        if isinstance(answer.message, Update):
+            entry.answer, entry.source = await asyncio.to_thread(self._store, answer, sequence, chunk_size)
+        self.entries[answer.message.token] = entry
+        self.released += bool(answer.noise_multiplier)
+
+    def _store(self, answer: Answer, sequence: int, chunk_size: int) -> tuple[Update, Source | None]:
+        """It waits for the disk if state or noise hangs on the update. Any other can be trained again, bit for bit."""
+        assert isinstance(answer.message, Update)
+        source = Source.of(answer.tensors, chunk_size) if answer.tensors else None
+        update = replace(answer.message, blob=source.manifest if source else None)
+        note = msgspec.msgpack.encode(_Note(sequence, answer.round, update, answer.noise_multiplier))
+        note_path, update_path, state_path = self._paths(update.token)
+        released = b"%d\n" % (self.released + 1) if answer.noise_multiplier else None
+        contents = {
+            self._home.released: released,
+            update_path: answer.tensors,
+            state_path: answer.state,
+            note_path: note,
+        }
+        for path, content in contents.items():
+            if content is not None:
+                files.write(path, content, durable=self._home.durable and bool(answer.state or released))
+        return update, source
 
     def unsealed(self, chunk_size: int) -> list[str]:
-        """The updates that have no manifest yet, or one for another chunk size."""
+        """The updates that an earlier process left, or that were cut to another chunk size."""
         return [
             token
             for token, entry in self.entries.items()
             if not entry.held
-            and (entry.source.manifest.chunk_size != chunk_size if entry.source else self._paths(token)[1].exists())
+            and isinstance(entry.answer, Update)
+            and entry.answer.blob
+            and (entry.source is None or entry.source.manifest.chunk_size != chunk_size)
         ]
 
     async def seal(self, token: str, chunk_size: int) -> None:
@@ -92,7 +134,7 @@ class Outbox:
         for token, entry in list(self.entries.items()):
             if (verdict := verdicts.get(token)) is None:
                 continue
-            entry.held = True
+            entry.held, entry.source = True, None
             if verdict.outcome == "accepted":
                 self._keep_state(token)
             elif verdict.outcome == "refused":

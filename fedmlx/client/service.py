@@ -1,6 +1,7 @@
 """Installing an agent as a service of the user's, one for each home, and removing it."""
 
 import hashlib
+import logging
 import os
 import re
 import shlex
@@ -15,6 +16,8 @@ from fedmlx.client.home import Card, Home
 from fedmlx.client.units import Job, supervisor
 from fedmlx.errors import FedmlxError, listing
 from fedmlx.text import client_name, printable
+
+log = logging.getLogger(__name__)
 
 _LABEL = "FEDMLX_SERVICE"  # tells an agent which service it is
 # A service does not inherit the shell's environment. These say where code and models are, and hold no secret.
@@ -76,7 +79,7 @@ def supervised() -> Iterator[None]:
     except FedmlxError as error:
         if label is None:
             raise
-        print(f"error: {error}\nThe service stays stopped until the next login or --install-service.", file=sys.stderr)
+        log.error("%s\nThe service stays stopped until the next login or --install-service.", error)
         sys.exit(supervisor().refused)
     if label in _installed(None, None):
         _delete(label)

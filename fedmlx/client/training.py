@@ -15,7 +15,7 @@ from fedmlx.config.tables import Client
 from fedmlx.errors import FedmlxError
 from fedmlx.learning import data as datasets
 from fedmlx.learning import differences, evaluation, export, tensors
-from fedmlx.learning.learner import Learner, Product, Work
+from fedmlx.learning.learner import Alteration, Learner, Product, Work
 from fedmlx.learning.thread import compute
 from fedmlx.protocol.limits import MAX_METRIC_NAME, MAX_METRICS
 from fedmlx.protocol.messages import Assignment, Difference, Profile
@@ -94,10 +94,12 @@ class Training:
 
         return await compute(apply)
 
-    async def _run(self, work: Callable[[], Work]) -> Product:
+    async def _run(self, work: Callable[[], Work], /) -> Product:
         return await compute(lambda: self._learner.perform(work()))
 
-    async def perform(self, assignment: Assignment, weights: Path, state: bytes | None) -> Product:
+    async def perform(
+        self, assignment: Assignment, weights: Path, state: bytes | None, alter: Alteration | None = None
+    ) -> Product:
         """Cancelling this stops the work at its next report of progress."""
         unwanted = threading.Event()
         report_at, log_at = 0.0, time.monotonic() + 10
@@ -110,6 +112,8 @@ class Training:
                 report = evaluation.numbers(numbers if fraction is None else {"done": fraction, **numbers})
                 self.progress = {name[:MAX_METRIC_NAME]: value for name, value in list(report.items())[:MAX_METRICS]}
                 report_at = now + 0.5
+                facts = {"event": "progress", "round": assignment.round, "progress": self.progress}
+                log.debug("round %d: training", assignment.round, extra={"facts": facts})
                 if report and now >= log_at:
                     log.info("round %d: %s", assignment.round, figures(self.progress))
                     log_at = now + 10
@@ -132,6 +136,7 @@ class Training:
                 data=data,
                 validation=validation,
                 progress=progress,
+                alter=alter,
             )
 
         try:

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from fedmlx import files
+from fedmlx.client.answers import answer
+from fedmlx.client.downloads import Downloads
+from fedmlx.client.floor import Floor
 from fedmlx.client.home import Card, Home
 from fedmlx.client.outbox import Outbox
 from fedmlx.client.session import Session
 from fedmlx.client.training import Training
 from fedmlx.concurrency import Tasks, race, stop, within
-from fedmlx.errors import FedmlxError
 from fedmlx.protocol import packets
-from fedmlx.protocol.blobs import Manifest
 from fedmlx.protocol.envelope import BadPacket
 from fedmlx.protocol.invites import Invite
 from fedmlx.protocol.keys import Identity
@@ -27,21 +27,18 @@ from fedmlx.protocol.messages import (
     Activity,
     Assignment,
     Expired,
-    Failure,
     Goodbye,
     Heartbeat,
     Message,
     Orders,
     Profile,
     Release,
-    Update,
     Want,
     Welcome,
 )
-from fedmlx.protocol.objections import objection
-from fedmlx.text import figures, printable
+from fedmlx.text import printable
 from fedmlx.transport.link import Link, Status
-from fedmlx.transport.transfer import Receiver, Sender
+from fedmlx.transport.transfer import Sender
 
 log = logging.getLogger(__name__)
 
@@ -76,33 +73,41 @@ class Worker:
         strict: bool = False,
         keep_model: bool = True,
         working: Callable[[bool], None] = lambda working: None,
+        floor: Floor | None = None,
     ) -> None:
         self._home, self._card, self._link, self._training = home, card, link, training
         self._output, self._strict, self._keep_model = output, strict, keep_model
         self._session = Session(Identity(card.keys), card.name, Invite.decode(card.invite), hardware)
-        self._outbox, self._sender, self._receiver, self._tasks = Outbox(home), Sender(link), Receiver(), Tasks()
+        self._floor = floor or Floor()
+        self._outbox, self._sender, self._tasks = Outbox(home, self._floor), Sender(link), Tasks()
+        self._downloads = Downloads(home, link, self._session.topics, training, self._send)
         self._clock = asyncio.get_running_loop().time
         self._welcome: Welcome | None = None  # the last one, which outlives its session so that training goes on
         self._orders = Orders()
         self._ready: str | None = None  # the profile that the model was matched against
-        self._model: str | None = None  # the content of `home.model`
         self._written: Hashable = None  # what `output` was made from
         self._step = _Step("idle")
         self._busy: asyncio.Task[None] | None = None
         self._beat_at, self._pause, self._rescheduled = math.inf, _FIRST_RETRY, asyncio.Event()
         self._heard_at = self._clock()
         self._nudges, self._complaints = Allowance(per_second=2, burst=5), Allowance(per_second=1 / 60, burst=3)
-        self._resting: str | None = None
+        self._rest: str | None = None
+        self._cut_off = False  # from the coordinator, so that there is no point in staying awake to deliver
         self._working, self._tell_working = False, working
         self.finished = asyncio.Event()
 
     def rest(self, reason: str | None) -> None:
         """Stop training and take no work, for a reason that the coordinator shows. With None, work again."""
-        if reason != self._resting:
-            self._resting = reason
+        if reason != self._rest:
+            self._rest = reason
             self._reconcile()
             if self._session.welcome is not None:
                 self._speak()
+
+    @property
+    def _resting(self) -> str | None:
+        delivered = all(entry.held for entry in self._outbox.entries.values())
+        return "it has sent its --max-updates" if delivered and self._floor.spent(self._outbox.released) else self._rest
 
     async def run(self, stay: bool) -> None:
         self._leaving = asyncio.Event() if stay else self.finished
@@ -135,9 +140,10 @@ class Worker:
                 self._heard_at = self._clock() if item is Status.UP else self._heard_at
                 self._speak()
             elif isinstance(item, Status):
-                self._beat_at = math.inf
+                self._beat_at, self._cut_off = math.inf, True
+                self._reconcile()
             elif packets.kind(item) == packets.CHUNK:
-                self._receiver.deliver(item)
+                await self._downloads.receiver.deliver([item, *self._link.inbox.further_chunks()])
             elif item != packets.NUDGE_PACKET:
                 try:
                     if message := self._session.open(item):
@@ -147,7 +153,7 @@ class Worker:
                         log.warning("ignored a packet that is not the coordinator's: %s", printable(str(error)))
 
     def _hear(self, message: Message) -> None:
-        self._heard_at = self._clock()
+        self._heard_at, self._cut_off = self._clock(), False
         match message:
             case Welcome():
                 self._welcome = message
@@ -177,22 +183,26 @@ class Worker:
         if welcome is None:
             self._send(self._session.hello)
         else:
+            secret = self._floor.raised(assigned.secrecy if (assigned := self._orders.assignment) else None)
             self._send(
                 Heartbeat(
                     ready=self._ready,
                     awaiting=list(self._outbox.entries)[-MAX_AWAITED:],
                     activity=self._step.activity,
-                    progress=self._training.progress,
+                    progress={} if secret or not assigned else self._training.progress,
                     follow=self._output is not None,
                     resting=self._resting,
                 )
             )
-            for answer in self._outbox.unanswered(welcome.profile.chunk_size):
-                self._send(answer)
+            self._offer(welcome)
         self._pause = min(self._pause, welcome.heartbeat if welcome else _HELLO_INTERVAL)
         self._beat_at = self._clock() + self._pause
         self._pause *= 2
         self._rescheduled.set()
+
+    def _offer(self, welcome: Welcome) -> None:
+        for message in self._outbox.unanswered(welcome.profile.chunk_size):
+            self._send(message)
 
     async def _repeat(self) -> None:
         while True:
@@ -202,7 +212,10 @@ class Worker:
                 continue
             silence = self._clock() - self._heard_at
             patience = MISSED_HEARTBEATS * self._welcome.heartbeat if self._welcome else _HELLO_INTERVAL
-            if silence > max(patience, _HELLO_INTERVAL) and self._complaints.spend(3, self._clock()):
+            if (silent := silence > max(patience, _HELLO_INTERVAL)) and not self._cut_off:
+                self._cut_off = True
+                self._reconcile()
+            if silent and self._complaints.spend(3, self._clock()):
                 log.warning(
                     "the broker is there, but the coordinator has not answered for %.0f s; is it running?", silence
                 )
@@ -222,22 +235,24 @@ class Worker:
         if assignment and self._step[:2] == ("training", (assignment.token, self._ready)):
             return self._step  # nothing that comes up meanwhile is worth starting again for
         if release := assignment.model if assignment else orders.latest:
-            if self._model != release.blob.content:
+            if self._downloads.model != release.blob.content:
                 broadcast = assignment is not None and assignment.broadcast
-                return _Step("fetching", (release.blob.id, broadcast), partial(self._fetch_model, release, broadcast))
-            if self._output and self._written != (made_from := (self._model, release.round, outbox.accepted)):
+                fetch = partial(self._downloads.fetch_model, release, broadcast)
+                return _Step("fetching", (release.blob.id, broadcast), fetch)
+            if self._output and self._written != (made_from := (release.blob.content, release.round, outbox.accepted)):
                 return _Step("fetching", made_from, partial(self._write, self._output, release, made_from))
         if not all(entry.held for entry in outbox.entries.values()):
             return _Step("uploading")
         if assignment:
-            return _Step("training", (assignment.token, self._ready), partial(self._perform, assignment))
+            return _Step("training", (assignment.token, self._ready), partial(self._perform, assignment, size))
         over = orders.finished and not outbox.entries and (self._output is None or orders.latest is not None)
         return _Step("finished" if over else "idle" if self._resting is None else "resting")
 
     def _reconcile(self) -> None:
         step, before = self._next(), self._step
         assigned = self._orders.assignment is not None and self._resting is None
-        if (working := assigned or step.activity == "uploading") != self._working:
+        owed = (assigned or step.activity == "uploading") and not self._cut_off
+        if (working := owed or step.activity == "training") != self._working:
             self._working = working
             self._tell_working(working)
         if step[:2] == before[:2]:
@@ -256,85 +271,30 @@ class Worker:
         await run()
         self._step, self._busy = _Step(self._step.activity, "done"), None
         self._reconcile()
-        if self._busy is None:  # the next move is the coordinator's
+        if self._busy is not None:
+            return
+        # The next move is the coordinator's.
+        if self._step.activity == "uploading" and (welcome := self._session.welcome) and self._beat_at < math.inf:
+            self._offer(welcome)  # which says it all. A heartbeat follows if that is lost.
+            self._pause, self._beat_at = _FIRST_RETRY, min(self._beat_at, self._clock() + _FIRST_RETRY)
+            self._rescheduled.set()
+        else:
             self._speak()
 
     async def _prepare(self, welcome: Welcome) -> None:
-        async def fetch(manifest: Manifest | None, path: Path) -> Path:
-            assert manifest is not None
-            await self._receiver.fetch(manifest, path, self._send)
-            return path
-
-        self._ready = None
+        fetch, self._ready = self._downloads.fetch, None
         profile = msgspec.msgpack.decode((await fetch(welcome.profile, self._home.profile)).read_bytes(), type=Profile)
         key = welcome.profile.content
         await self._training.prepare(key, profile, self._output, partial(fetch, welcome.base, self._home.base))
         self._ready = key
 
-    async def _fetch_model(self, release: Release, broadcast: bool) -> None:
-        home, difference = self._home, release.difference
-        if difference and difference.start == self._model:
-            await self._fetch(difference.blob, home.difference, broadcast)
-            if content := await self._training.advanced(home.model, home.difference, difference):
-                self._drop_model()
-                files.write(home.model, content, durable=False)  # at once, so that no other step sees it half done
-                self._model = release.blob.content
-                return
-            log.warning("the difference did not give the coordinator's weights; fetching the whole model")
-        if self._model is not None:  # any other file is a transfer to resume
-            self._drop_model()
-        await self._fetch(release.blob, home.model, broadcast)
-        self._model = release.blob.content
-
-    def _drop_model(self) -> None:
-        self._home.model.unlink(missing_ok=True)
-        self._model = None
-
-    async def _fetch(self, manifest: Manifest, path: Path, broadcast: bool) -> None:
-        topic = self._session.topics.broadcast(manifest.id)
-        if broadcast:
-            self._link.subscribe(topic)
-        try:
-            await self._receiver.fetch(manifest, path, self._send)
-        finally:
-            if broadcast:
-                self._link.unsubscribe(topic)
-
     async def _write(self, output: Path, release: Release, made_from: Hashable) -> None:
         await self._training.export(self._home.model, await self._outbox.state(hopeful=False), output, release.round)
         self._written = made_from
 
-    async def _perform(self, assignment: Assignment) -> None:
-        token, began = assignment.token, self._clock()
-        try:
-            product = await self._training.perform(assignment, self._home.model, await self._outbox.state(hopeful=True))
-        except Exception as error:
-            if self._strict:
-                raise
-            ours = isinstance(error, FedmlxError)
-            log.error(
-                "round %d: %s", assignment.round, error if ours else "the task raised an error", exc_info=not ours
-            )
-            return await self._fail(
-                assignment, str(error) if ours else f"its task raised {type(error).__name__}: {error}"
-            )
-        update = Update(
-            token=token,
-            version=assignment.model.version,
-            examples=product.examples,
-            metrics=product.metrics,
-            validation_examples=product.validation_examples,
-            validation=product.validation,
-            seconds=self._clock() - began,
-        )
-        if reason := objection(update):
-            return await self._fail(assignment, reason)
-        what = f"round {assignment.round}" if assignment.job == "train" else assignment.job
-        facts = {"event": "update", "round": assignment.round, "examples": update.examples, "metrics": update.metrics}
-        told = (what, product.examples, update.seconds, figures(product.metrics))
-        log.info("%s: %s examples in %.2f s  %s", *told, extra={"facts": facts | {"seconds": update.seconds}})
-        await self._outbox.add(assignment.round, update, product.update, product.state)
-        return None if self._keep_model else self._drop_model()
-
-    async def _fail(self, assignment: Assignment, reason: str) -> None:
-        await self._outbox.add(assignment.round, Failure(token=assignment.token, error=printable(reason)), None, None)
+    async def _perform(self, assignment: Assignment, chunk_size: int) -> None:
+        state = await self._outbox.state(hopeful=True)
+        made = await answer(assignment, self._training, self._home.model, state, self._floor, self._strict)
+        await self._outbox.add(made, chunk_size)
+        if not self._keep_model:
+            self._downloads.drop_model()

@@ -2,16 +2,17 @@
 
 import os
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 import msgspec.inspect as types
-from msgspec.structs import fields
+from msgspec.structs import fields, replace
 
 from fedmlx.config import optimizers, rules
-from fedmlx.config.tables import Client, Config, Stepping, Table
+from fedmlx.config.tables import Client, Config, Rounds, Stepping, Table
 from fedmlx.errors import FedmlxError, suggest
 
 FILE = "fedmlx.toml"
@@ -21,6 +22,11 @@ _PATHS = {
     "evaluation": ("data",),
     "simulation": ("shards", "data"),
 }
+SETTABLE = [
+    "server.learning_rate",
+    *(f"client.{key}" for key in ("learning_rate", "epochs", "steps", "batch_size")),
+    *(f"rounds.{key}" for key in Rounds.__struct_fields__),
+]
 _LARGEST_FILE = 2**20
 _DEFAULT_OPTIMIZER = {"server": "adam", "client": "sgd"}
 
@@ -79,16 +85,54 @@ def _anchored(value: Any, folder: Path) -> Any:
     return str(folder / Path(value).expanduser()) if isinstance(value, str | os.PathLike) else value
 
 
-def _override(raw: dict[str, Any], overrides: Iterable[str]) -> None:
+def assigned(overrides: Iterable[str], flag: str = "--set ") -> dict[str, Any]:
+    """The keys and values of `section.key=value` words. A value is TOML, or else a bare word."""
     settings: dict[str, Any] = {}
     for override in overrides:
         key, equals, text = (part.strip() for part in override.partition("="))
         if not equals or not all(key.split(".")):
-            raise FedmlxError(f"--set {override} is not of the form section.key=value, as in --set rounds.total=5")
+            raise FedmlxError(f"{flag}{override} is not of the form section.key=value, as in {flag}rounds.total=5")
         try:
             settings[key] = tomllib.loads(f"value = {text}")["value"]
         except tomllib.TOMLDecodeError:
             settings[key] = text
+    return settings
+
+
+def with_functions(config: Config, find: Callable[[str], Any]) -> Config:
+    """`config` with the function in place of each MODULE:NAME that stands for one."""
+
+    def function(key: str) -> Any:
+        value = setting(config, key)
+        if isinstance(value, str) and ":" in value and not callable(value := find(value)):
+            raise FedmlxError(f"{key} names a {type(value).__name__}; it must name a function")
+        return value
+
+    aggregation = replace(config.aggregation, rule=function("aggregation.rule"))
+    return replace(config, aggregation=aggregation, on_round=function("on_round"))
+
+
+def setting(config: Config, key: str) -> Any:
+    return attrgetter(key)(config)
+
+
+def changed(config: Config, settings: Mapping[str, Any]) -> Config:
+    """`config` with these keys set, which must be among those that can change while a run goes on."""
+    for key, value in settings.items():
+        if key not in SETTABLE:
+            raise FedmlxError(
+                f"{key} cannot be set during a run; {suggest(key, SETTABLE)}. For any other, edit {FILE} and restart"
+            )
+        section, name = key.split(".")
+        table = getattr(config, section)
+        kind = next(field.type for field in fields(table) if field.name == name)
+        config = replace(config, **{section: replace(table, **{name: _value(value, kind, key)})})
+    rules.check(config)
+    return config
+
+
+def _override(raw: dict[str, Any], overrides: Iterable[str]) -> None:
+    settings = assigned(overrides)
     for side in ("server", "client"):
         table = _table(raw, side)
         old = table.get("optimizer", _DEFAULT_OPTIMIZER[side])
@@ -136,8 +180,9 @@ def table_of(raw: Mapping[str, Any], kind: type[T], prefix: str) -> T:
 def _value(value: Any, kind: Any, key: str) -> Any:
     """`value` as `kind`. Tables and lists are taken apart here, so that an error names the very key or item."""
     info = types.type_info(kind)
-    if isinstance(info, types.StructType) and isinstance(value, Mapping):
-        return table_of(value, kind, f"{key}.")
+    for member in info.types if isinstance(info, types.UnionType) else [info]:
+        if isinstance(member, types.StructType) and isinstance(value, Mapping):
+            return table_of(value, cast(type[Table], member.cls), f"{key}.")
     if isinstance(value, list | tuple):
         if isinstance(info, types.ListType):
             return [_value(item, kind.__args__[0], f"{key}[{i}]") for i, item in enumerate(value)]

@@ -5,10 +5,11 @@ import re
 import msgspec
 
 from fedmlx.config import addresses
-from fedmlx.config.tables import Broker, Config, Stepping
+from fedmlx.config.tables import Broker, Config, Privacy, Stepping
 from fedmlx.errors import FedmlxError, suggest
 
-BUILT_IN_RULES = ("weighted", "uniform")
+ROBUST_RULES = {"median": 3, "trimmed_mean": 3, "krum": 5}  # with the fewest updates that let each bear a hostile one
+BUILT_IN_RULES = ("weighted", "uniform", *ROBUST_RULES)
 _PHASE_KEYS = {"constant": (), "step": ("factor", "every"), "exponential": ("factor",)}
 
 
@@ -51,9 +52,67 @@ def check(config: Config) -> None:
         msgspec.json.encode(config.options)
     except TypeError as error:
         raise FedmlxError(f"[options] travels to every client, so it must hold plain values: {error}") from None
+    _require(
+        config.on_round is None or callable(config.on_round) or ":" in str(config.on_round),
+        f'on_round is {config.on_round!r}; it must name a function, like "task:log_round"',
+    )
+    _require(
+        re.fullmatch(r"labels|(signs|scale|noise|count):\d+(\.\d+)?(e\d{1,2})?", config.simulation.attack),
+        f'simulation.attack is {config.simulation.attack!r}; it must be "labels", or one of "signs", "scale", "noise" '
+        'and "count" with a factor, like "signs:10"',
+    )
+    if isinstance(rule, str) and rule in ROBUST_RULES:
+        buffered = config.aggregation.mode == "buffered"
+        key, count = (
+            ("aggregation.buffer", config.aggregation.buffer)
+            if buffered
+            else ("rounds.min_clients", rounds.min_clients)
+        )
+        _require(
+            count >= ROBUST_RULES[rule],
+            f"aggregation.rule {rule} needs at least {ROBUST_RULES[rule]} updates a round to bear a hostile one, "
+            f"but {key} is {count}; raise it",
+        )
+    if config.privacy:
+        _check_privacy(config, config.privacy)
     _check_broker(config.broker)
     _check_stepping(config.server, "server", rounds.total)
     _check_stepping(config.client, "client", rounds.total)
+
+
+def _check_privacy(config: Config, privacy: Privacy) -> None:
+    aggregation, evaluation, rounds = config.aggregation, config.evaluation, config.rounds
+    central, sampled = privacy.noise == "coordinator", privacy.sample_rate is not None
+    _require(
+        privacy.noise_multiplier or privacy.epsilon,
+        "[privacy] needs a noise_multiplier, or an epsilon to derive it from",
+    )
+    _require(
+        privacy.noise_multiplier or privacy.participations or rounds.total,
+        "privacy.epsilon is spread over a number of rounds; set rounds.total, or privacy.participations",
+    )
+    _require(
+        not privacy.participations or not (privacy.noise_multiplier or sampled),
+        "privacy.participations only serves to derive the noise multiplier, and not with a sample_rate; leave it out",
+    )
+    voids = {
+        "evaluation.validation releases what clients measure on their own data": evaluation.validation,
+        "evaluation.best watches a metric that clients withhold": config.best[0].startswith("train_"),
+        "aggregation.max_examples weighs clients by their counts, which they withhold": aggregation.max_examples,
+        "aggregation.rule lets one client move the result further than the noise covers": central
+        and aggregation.rule not in ("weighted", "uniform"),
+        "aggregation.mode is buffered, in which one client can be in a sum twice": aggregation.mode == "buffered",
+        "aggregation.clip_norm is set, where privacy.clip_norm decides": central and aggregation.clip_norm,
+        "rounds.spare_clients makes a round depend on who trains fastest, and so on their data": central
+        and rounds.spare_clients,
+        "privacy.sample_rate counts on a secret draw, but the coordinator draws": sampled and not central,
+        "privacy.sample_rate needs rounds.min_clients = 1, since waiting for more would give the draw away": sampled
+        and rounds.min_clients > 1,
+        "client.keep_optimizer remembers who was drawn, which privacy.sample_rate counts on hiding": sampled
+        and config.client.keep_optimizer,
+    }
+    for reason, holds in voids.items():
+        _require(not holds, f"this would void [privacy]: {reason}. Change one of the two")
 
 
 def _check_broker(broker: Broker) -> None:

@@ -42,6 +42,19 @@ class Aggregation(Table, frozen=True):
     max_staleness: Natural = 20
     rule: Any = "weighted"  # a name or, from Python, a function
     max_examples: Positive | None = None
+    clip_norm: Positive | None = None
+    tolerance: Annotated[float, Meta(gt=0, lt=0.5)] = 0.3
+
+
+class Privacy(Table, frozen=True):
+    clip_norm: Positive
+    denominator: Positive
+    noise: Literal["coordinator", "client"] = "coordinator"
+    noise_multiplier: Annotated[float, Meta(ge=0.01, le=10**6)] | None = None
+    epsilon: Annotated[float, Meta(ge=0.01, le=1000)] | None = None
+    delta: Annotated[float, Meta(ge=1e-12, lt=1)] = 1e-5
+    participations: Count | None = None
+    sample_rate: Annotated[float, Meta(gt=0, lt=1)] | None = None
 
 
 class Phase(Table, frozen=True):
@@ -109,12 +122,15 @@ class Simulation(Table, frozen=True):
     message_loss: Fraction = 0.0
     message_duplication: Fraction = 0.0
     message_delay: NonNegative = 0.0
+    hostile: Fraction = 0.0
+    attack: str = "signs:10"
 
 
 class Config(Table, frozen=True):
     task: str | None = None
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
     options: dict[str, Any] = {}
+    on_round: Any = None  # a name or, from Python, a function
     broker: Broker = Broker()
     rounds: Rounds = Rounds()
     aggregation: Aggregation = Aggregation()
@@ -123,6 +139,7 @@ class Config(Table, frozen=True):
     model: Model = Model()
     evaluation: Evaluation = Evaluation()
     checkpoints: Checkpoints = Checkpoints()
+    privacy: Privacy | None = None
     simulation: Simulation = Simulation()
 
     @property

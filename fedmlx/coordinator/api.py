@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from fedmlx.concurrency import Service
 from fedmlx.config import Config, addresses, parse
-from fedmlx.config.rules import BUILT_IN_RULES
+from fedmlx.config.parsing import with_functions
 from fedmlx.coordinator import membership, reports, versions
 from fedmlx.coordinator.daemon import Daemon
 from fedmlx.coordinator.events import Effect, Stage
@@ -26,7 +26,7 @@ from fedmlx.coordinator.ledger import Ledger
 from fedmlx.coordinator.store import Store, open_store
 from fedmlx.errors import FedmlxError, listing
 from fedmlx.layout import SHARED
-from fedmlx.learning import aggregation, hardware, tensors
+from fedmlx.learning import hardware, tensors
 from fedmlx.learning.server import GlobalModel
 from fedmlx.learning.thread import compute, settle
 from fedmlx.protocol.blobs import CHUNK_OVERHEAD
@@ -55,20 +55,17 @@ class Run:
     store: Store
     ledger: Ledger
     stage: Stage
-    config: Config
     wall: Callable[[], float]
 
     @asynccontextmanager
-    async def daemon(
-        self, link: Link, config: Config, watch: Callable[[Effect], None] = lambda effect: None
-    ) -> AsyncIterator[Daemon]:
-        daemon = Daemon(self.store, self.ledger, config, link, self.wall, watch)
+    async def daemon(self, link: Link, watch: Callable[[Effect], None] = lambda effect: None) -> AsyncIterator[Daemon]:
+        daemon = Daemon(self.store, self.ledger, link, self.wall, watch)
         await daemon.open(self.stage)
         try:
             yield daemon
         finally:
             with suppress(FedmlxError):  # a full disk has been reported already
-                await daemon.close()
+                await daemon.house.save()
 
     async def result(self) -> Result:
         model = await compute(self.ledger.model.holding, self.ledger.checkpoint.weights)
@@ -80,16 +77,13 @@ async def open_run(
     task: TaskSource, config: Config, folder: StateFolder, wall: Callable[[], float] = time.time, strict: bool = False
 ) -> AsyncIterator[Run]:
     """With `strict`, every error in the task is raised."""
-    rule = config.aggregation.rule
-    if isinstance(rule, str):
-        rule = aggregation.weighted if rule in BUILT_IN_RULES else await compute(lookup, rule, Path())
-    if not callable(rule):
-        raise FedmlxError("aggregation.rule must name a function of (updates, context)")
+    config = await compute(with_functions, config, lambda name: lookup(name, Path()))
+    rule = config.aggregation.rule if callable(config.aggregation.rule) else None
     model = await compute(lambda: GlobalModel(configured(task, config.options), config, rule))
     with folder.create().held():
         async with open_store(folder) as store:
             ledger = Ledger(store, config, model, wall, strict)
-            yield Run(store, ledger, await ledger.open(), config, wall)
+            yield Run(store, ledger, await ledger.open(), wall)
 
 
 def checked(config: Mapping[str, Any] | Config | None) -> Config:
@@ -127,9 +121,7 @@ class Coordinator(Service):
         self._access = await self._broker(stack)
         largest = max(self._config.broker.chunk_size + CHUNK_OVERHEAD, LARGEST_CONTROL_PACKET)
         probe = Topics(self._folder.identity.public.id).client(os.urandom(16))
-        self._daemon = await stack.enter_async_context(
-            self._run.daemon(MqttLink(self._access, (probe, largest)), self._config)
-        )
+        self._daemon = await stack.enter_async_context(self._run.daemon(MqttLink(self._access, (probe, largest))))
         log.info(
             "coordinating at %s%s, from round %d, with state in %s",
             *(
@@ -139,8 +131,11 @@ class Coordinator(Service):
                 self._folder.path,
             ),
         )
-        if self._run.stage.job is None:
-            log.info("this run is over; raise rounds.total to go on, or delete its state folder to start again")
+        ledger = self._run.ledger
+        if self._run.stage.job is None and ledger.control.halt != "stop":
+            log.info("this run is over; raise what limits it, such as rounds.total, or delete its state folder")
+        if ledger.budget:
+            log.info("private, with a noise multiplier of %.4g", ledger.budget.noise_multiplier)
         log.info("evaluating on %s", await compute(hardware.describe))
         return self._daemon.run(self._stay)
 
@@ -171,7 +166,7 @@ class Coordinator(Service):
 
     async def status(self) -> dict[str, Any]:
         """As `fedmlx status --json` gives it."""
-        self._daemon.write_status()
+        self._daemon.house.write_status()
         return await reports.status(self._run.store)
 
     async def history(self) -> list[dict[str, Any]]:

@@ -1,6 +1,5 @@
 """Assignments, their updates and their verdicts, as the database holds them."""
 
-import sqlite3
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from fedmlx.protocol.envelope import Signed
 from fedmlx.protocol.messages import Update, Verdict
 
 _WITH_UPDATES = "assignments LEFT JOIN updates USING (token)"
+UNDECIDED = f"SELECT * FROM {_WITH_UPDATES} WHERE verdict IS NULL ORDER BY id"
 
 
 class Upload(NamedTuple):
@@ -52,15 +52,15 @@ async def close(db: Transaction, closing: Close, now: float) -> None:
     )
 
 
+async def note_bearings(db: Transaction, bearings: Iterable[tuple[str, tuple[float, float | None]]]) -> None:
+    await db.each("UPDATE updates SET norm = ?, angle = ? WHERE token = ?", [(*of, token) for token, of in bearings])
+
+
 async def accept(db: Transaction, tokens: Iterable[str], version: int, now: float) -> None:
     await db.each(
         "UPDATE assignments SET verdict = 'accepted', committed = ?, closed = ? WHERE token = ?",
         [(version, now, token) for token in tokens],
     )
-
-
-async def undecided(db: Transaction) -> list[sqlite3.Row]:
-    return await db.run(f"SELECT * FROM {_WITH_UPDATES} WHERE verdict IS NULL ORDER BY id")
 
 
 async def verdicts(db: Transaction, client: str, tokens: Collection[str]) -> dict[str, Verdict]:

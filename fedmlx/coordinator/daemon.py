@@ -6,6 +6,7 @@ import secrets
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -13,7 +14,7 @@ import msgspec
 from fedmlx import files
 from fedmlx.concurrency import race, within
 from fedmlx.config import Config
-from fedmlx.coordinator import assignments, membership, versions
+from fedmlx.coordinator import assignments, control, membership, versions
 from fedmlx.coordinator.desk import Desk
 from fedmlx.coordinator.distribution import Distribution
 from fedmlx.coordinator.events import (
@@ -24,18 +25,21 @@ from fedmlx.coordinator.events import (
     Effect,
     Event,
     Hold,
+    Restaged,
     Revoked,
     Stage,
     Tick,
     Ticket,
 )
 from fedmlx.coordinator.gateway import Gateway
+from fedmlx.coordinator.housekeeping import Housekeeping
 from fedmlx.coordinator.ledger import Ledger
 from fedmlx.coordinator.presence import Presence
 from fedmlx.coordinator.refusals import Refusals
 from fedmlx.coordinator.rounds import Rounds
 from fedmlx.coordinator.store import Store
 from fedmlx.coordinator.uploads import Uploads
+from fedmlx.coordinator.versions import Version
 from fedmlx.errors import listing
 from fedmlx.learning import schedules, screening
 from fedmlx.protocol.messages import Assignment, Profile, Verdict, Welcome
@@ -56,20 +60,23 @@ class Daemon:
         self,
         store: Store,
         ledger: Ledger,
-        config: Config,
         link: Link,
         wall: Callable[[], float] = time.time,
         watch: Callable[[Effect], None] = lambda effect: None,
     ) -> None:
-        self._store, self._folder, self._ledger, self._config = store, store.folder, ledger, config
+        self._store, self._folder, self._ledger = store, store.folder, ledger
         self._link, self._wall, self._watch = link, wall, watch
         self._clock = asyncio.get_running_loop().time
         self._events: asyncio.Queue[Event] = asyncio.Queue()
-        self._settings = msgspec.to_builtins(schedules.spanning(config.client, config.rounds.total))
+        self._review = False  # whether to look, between rounds, at what was asked for
         self._refusals = Refusals()
-        self._presence = Presence(config.broker.heartbeat, self._events.put_nowait)
+        self._presence = Presence(ledger.config.broker.heartbeat, self._events.put_nowait)
         self._gateway = Gateway(store, link, self._refusals, self._welcome)
         self.finished = asyncio.Event()
+
+    @property
+    def _config(self) -> Config:
+        return self._ledger.config
 
     async def open(self, stage: Stage) -> None:
         """Take up the members and the assignments that the last coordinator left."""
@@ -92,7 +99,7 @@ class Daemon:
             self._store, self._gateway, self._distribution, self._uploads, self._presence, self._refusals, emit
         )
         async with self._store.reading() as db:
-            clients, rows = await db.run("SELECT * FROM clients"), await assignments.undecided(db)
+            clients, rows = await db.run("SELECT * FROM clients"), await db.run(assignments.UNDECIDED)
             in_use = [
                 await versions.by_id(db, version) for version in {stage.version, *(row["version"] for row in rows)}
             ]
@@ -104,7 +111,12 @@ class Daemon:
         tickets = [ticket for row in rows if (ticket := await self._resumed(row))]
         files.sweep(self._folder.spool, {self._folder.update(ticket.token) for ticket in tickets})
         self._expected = {client["name"] for client in clients if client["expected"]}
-        self._rounds = Rounds(config, stage, tickets, self._expected, lambda: secrets.token_hex(16), self._clock())
+        usage = self._ledger.budget.usage if self._ledger.budget else None
+        self._rounds = Rounds(
+            config, stage, tickets, self._expected, lambda: secrets.token_hex(16), self._clock(), usage
+        )
+        self.house = Housekeeping(self._store, self._rounds, self._desk, self._refusals)
+        self._follow_control()
         await self._find_revoked()
         await self._react(Tick())
         self._link.subscribe(self._gateway.topics.coordinator)
@@ -114,8 +126,8 @@ class Daemon:
         ticket = Ticket(row["token"], row["client"], stage, row["seed"], deadline, held=row["signed"] is not None)
         if not ticket.held:
             self._desk.assign(ticket.client, self._assignment(ticket, msgspec.json.decode(row["settings"])))
-        elif (blob := assignments.update_of(row["signed"]).blob) and not await intact(
-            self._folder.update(ticket.token), blob
+        elif (blob := assignments.update_of(row["signed"]).blob) and not await asyncio.to_thread(
+            intact, self._folder.update(ticket.token), blob
         ):
             async with self._store.writing() as db:
                 await assignments.close(
@@ -142,6 +154,8 @@ class Daemon:
             settings=settings,
             model=self._distribution.releases[stage.version],
             broadcast=broadcast,
+            secrecy=self._ledger.budget.secrecy if self._ledger.budget else None,
+            total=self._config.rounds.total,
         )
 
     async def run(self, stay: bool) -> None:
@@ -151,13 +165,9 @@ class Daemon:
             self._distribution.run(),
             self._uploads.tasks.run(),
             self._decide(),
-            self._keep_house(),
+            self.house.run(partial(self._look_for_commands, stay)),
             *([] if stay else [self._farewell()]),
         )
-
-    async def close(self) -> None:
-        await self._refusals.save(self._store)
-        self.write_status()
 
     async def _decide(self) -> None:
         decided_at = self._clock()
@@ -165,42 +175,66 @@ class Daemon:
             wake_at = self._rounds.wake_at(decided_at)
             event = await within(None if wake_at is None else wake_at - self._clock(), self._events.get())
             decided_at = await self._react(event or Tick())
+            if self._review and self._rounds.between(self._clock()):
+                self._review, stage = False, await self._ledger.review()
+                self._follow_control()
+                decided_at = await self._react(Restaged(stage))
+
+    def _follow_control(self) -> None:
+        config = self._rounds.config = self._config
+        self._rounds.paused = self._ledger.control.halt == "pause"
+        self._settings = msgspec.to_builtins(schedules.spanning(config.client, config.rounds.total))
+
+    def _handle(self, event: Event, now: float) -> list[Effect]:
+        """That event and those that wait behind it, so that a crowd shares one transaction."""
+        effects: list[Effect] = []
+        while True:
+            effects += self._rounds.handle(event, now, more := not self._events.empty())
+            if not more or (effects and isinstance(effects[-1], Commit | Assign)):
+                return effects
+            event = self._events.get_nowait()
 
     async def _react(self, event: Event) -> float:
         """Carry an event through to its last consequence. Returns the time that the rounds last saw."""
         told: set[str] = set()
-        before = self._rounds.stage
+        before, committed = self._rounds.stage, list[Version]()
         while True:
-            effects = self._rounds.handle(event, now := self._clock())
+            effects = self._handle(event, now := self._clock())
             commit = effects.pop() if effects and isinstance(effects[-1], Commit) else None
             told |= await self._carry_out(effects)
             if not isinstance(commit, Commit):
                 break
             event = await self._ledger.commit(commit, self._distribution.model_bytes_sent)
             if isinstance(event, Committed):
+                self._follow_control()
                 told |= await self._committed(commit)
+                committed.append(self._ledger.head)
         self._announce(told)
+        for version in committed:
+            await self._ledger.call_back(version)
         if self._rounds.stage != before:
+            await self._uploads.sweep()
             await self._ledger.prune()
-        if self._desk.finished and not self.finished.is_set():
-            self.finished.set()
-            self.write_status()
+        if self._desk.finished != self.finished.is_set():
+            (self.finished.set if self._desk.finished else self.finished.clear)()
+            self.house.write_status()
         return now
 
     async def _carry_out(self, effects: Sequence[Effect]) -> set[str]:
         """Returns the clients whose orders have changed."""
-        expected = self._rounds.expected
+        expected, budget = self._rounds.expected, self._ledger.budget
         if not effects and expected == self._expected:
             return set()
         async with self._store.writing() as db:
+            held = [self._uploads[effect.ticket.token] for effect in effects if isinstance(effect, Hold)]
+            await assignments.hold(db, held, self._wall())
             for effect in effects:
-                match effect:
-                    case Assign(tickets):
-                        await assignments.add(db, tickets, self._settings, self._wall())
-                    case Hold(ticket):
-                        await assignments.hold(db, [self._uploads[ticket.token]], self._wall())
-                    case Close():
-                        await assignments.close(db, effect, self._wall())
+                if isinstance(effect, Close):
+                    await assignments.close(db, effect, self._wall())
+                elif isinstance(effect, Assign):
+                    await assignments.add(db, effect.tickets, self._settings, self._wall())
+                    if budget and budget.at_client:  # whose update is a release even if it is never used
+                        await budget.charge(db, [ticket.client for ticket in effect.tickets])
             changes = [(name in expected, name) for name in expected ^ self._expected]
             await db.each("UPDATE clients SET expected = ? WHERE name = ?", changes)
         self._expected = expected
@@ -234,7 +268,7 @@ class Daemon:
         weights, difference = self._folder.weights(head.checkpoint), await self._ledger.difference()
         await self._distribution.release(head.id, head.round, weights, difference, self._config.server.compression)
         for ticket in commit.tickets:
-            self._uploads.discard(ticket.token)
+            self._uploads.retire(ticket.token)
             self._desk.decide(ticket.client, ticket.token, Verdict(outcome="accepted"))
         clients = {ticket.client for ticket in commit.tickets}
         what = f"round {head.round}{f'/{total}' if total else ''}" if head.kind == "train" else head.kind
@@ -246,50 +280,34 @@ class Daemon:
 
     def _announce(self, told: set[str]) -> None:
         stage, desk = self._rounds.stage, self._desk
-        if desk.latest is None or desk.latest.version != stage.version:
+        if desk.latest is None or (desk.latest.version, desk.finished) != (stage.version, stage.job is None):
+            was_finished = desk.finished
             desk.latest, desk.finished = self._distribution.releases[stage.version], stage.job is None
             self._distribution.retain(
                 {stage.version, *(ticket.stage.version for ticket in self._rounds.tickets.values())}
             )
             for name in self._presence:
-                if desk.finished or desk.seats[name].heartbeat.follow:
+                if desk.finished or was_finished or desk.seats[name].heartbeat.follow:
                     desk.top_up(name)
                     told.add(name)
         for name in sorted(told):
             desk.tell(name)
 
     async def _find_revoked(self) -> None:
-        async with self._store.reading() as db:
-            rows = await db.run(membership.REVOKED)
-        for member in (self._gateway.by_name[row["name"]] for row in rows):
+        for member in (self._gateway.by_name[row["name"]] for row in await self._store.read(membership.REVOKED)):
             if not member.revoked:
                 self._gateway.revoke(member)
                 self._events.put_nowait(Revoked(member.name))
                 self._presence.left(member.name)
 
-    async def _keep_house(self) -> None:
-        """What can wait for a second: none of it lies on the path of a round."""
-        said, said_at = "", 0.0
-        seen = None
-        while True:
-            await self._find_revoked()
-            self._desk.nudge(self._presence.check(self._clock()))
-            await self._refusals.save(self._store)
-            self.write_status()
-            waiting, now = self._rounds.waiting_for(self._clock()), self._clock()
-            lasting, seen = seen == (self._rounds.stage, waiting), (self._rounds.stage, waiting)
-            if lasting and not self.finished.is_set() and (waiting != said or now > said_at + 300):
-                log.info("waiting for %s", waiting)
-                said, said_at = waiting, now
-            await asyncio.sleep(1)
-
-    def write_status(self) -> None:
-        live = {
-            "finished": self.finished.is_set(),
-            "waiting_for": self._rounds.waiting_for(self._clock()),
-            "clients": {name: self._desk.describe(name) for name in self._gateway.by_name},
-        }
-        files.write(self._folder.status, msgspec.json.encode(live), durable=False)
+    async def _look_for_commands(self, stay: bool) -> None:
+        """A commit looks too, so this serves only while none comes. A daemon that is leaving takes no more."""
+        await self._find_revoked()
+        running, budget = not self._desk.finished, self._ledger.budget
+        asked = (stay or running) and await self._store.read(control.PENDING)
+        if asked or (running and budget and budget.usage.barred):
+            self._review = True
+            self._events.put_nowait(Tick())
 
     async def _farewell(self) -> None:
         """Stay until all have heard of the end, or have had time to. One that is fetching the model gets longer."""

@@ -68,7 +68,7 @@ class Desk:
                 self._emit(Link(up=item is Status.UP))
                 self.nudge(expected())
             elif (kind := packets.kind(item)) == packets.CHUNK:
-                self._uploads.receiver.deliver(item)
+                await self._uploads.receiver.deliver([item, *inbox.further_chunks()])
             elif kind == packets.WILL:
                 if (member := self._gateway.by_id.get(item[2:])) and self._presence.doubt(member.name, self._clock()):
                     self._gateway.nudge(member)
@@ -79,6 +79,9 @@ class Desk:
     def nudge(self, names: Iterable[str]) -> None:
         for name in sorted(names):
             self._gateway.nudge(self._gateway.by_name[name])
+
+    def probe(self) -> None:
+        self.nudge(self._presence.check(self._clock()))
 
     def assign(self, name: str, assignment: Assignment) -> None:
         self.seats[name].assignment = assignment
@@ -101,7 +104,13 @@ class Desk:
         orders = Orders(assignment=seat.assignment, verdicts=seat.verdicts, latest=latest, finished=self.finished)
         self._gateway.send(self._gateway.by_name[name], orders)
 
-    def describe(self, name: str) -> dict[str, Any]:
+    def resting(self) -> list[str]:
+        return sorted(name for name in self._presence if self.seats[name].heartbeat.resting is not None)
+
+    def describe(self) -> dict[str, dict[str, Any]]:
+        return {name: self._described(name) for name in self._gateway.by_name}
+
+    def _described(self, name: str) -> dict[str, Any]:
         seat, online = self.seats[name], name in self._presence
         progress = {printable(key, MAX_METRIC_NAME): value for key, value in seat.heartbeat.progress.items()}
         return {
@@ -129,6 +138,7 @@ class Desk:
                 self.last_fetch = self._clock()
                 self._distribution.serve(name, self._gateway.topics.client(member.keys.id), message)
             case Update(token=token) if seat.assignment and token == open_token:
+                seat.verdicts = {}  # it has heard them, or its next heartbeat asks again
                 ask = partial(self._gateway.send, member)
                 self._uploads.offer(seat.assignment, message, admitted.signed, ask, partial(self._heard, name))
             case Failure(token=token) if token == open_token:

@@ -63,6 +63,13 @@ class Committed:
 
 
 @dataclass(frozen=True)
+class Restaged:
+    """Between rounds, a command or the privacy budget has decided anew whether the run goes on."""
+
+    stage: Stage
+
+
+@dataclass(frozen=True)
 class Aborted:
     """The `Commit` did not happen, for these refusals. Its other tickets are still held."""
 
@@ -104,5 +111,5 @@ class Commit:
     tickets: tuple[Ticket, ...]  # in name order, so that the result does not depend on who answered first
 
 
-Event: TypeAlias = Online | Gone | Revoked | Delivered | Refused | Committed | Aborted | Link | Tick
+Event: TypeAlias = Online | Gone | Revoked | Delivered | Refused | Committed | Restaged | Aborted | Link | Tick
 Effect: TypeAlias = Assign | Hold | Close | Commit

@@ -9,12 +9,15 @@ from fedmlx.coordinator import versions
 from fedmlx.coordinator.store import Store
 
 
-async def history(store: Store) -> list[dict[str, Any]]:
+async def history(store: Store, only: int | None = None) -> list[dict[str, Any]]:
+    """Every round, or `only` the one that made this version."""
+    span = (only or 0, only or 2**62)
     async with store.reading() as db:
-        rounds = await versions.rounds(db)
+        rounds = await versions.rounds(db, span)
         accepted = await db.run(
             "SELECT committed, client, round, examples, norm, angle FROM assignments JOIN updates USING (token) "
-            "WHERE verdict = 'accepted' ORDER BY client, id"
+            "WHERE committed BETWEEN ? AND ? ORDER BY client, id",
+            *span,
         )
     contributions = defaultdict(list)
     for row in accepted:
@@ -42,7 +45,7 @@ async def status(store: Store) -> dict[str, Any]:
         live = {"finished": False, "waiting_for": "the coordinator to start", "clients": {}}
     async with store.reading() as db:
         head, kept, ranking = await versions.head(db), await versions.kept(db), await db.get("best")
-        total = await db.get("total")
+        total, privacy = await db.get("total"), await db.get("privacy")
         clients = await db.run("SELECT name, hardware, revoked FROM clients ORDER BY name")
         refusals = await db.run("SELECT * FROM refusals ORDER BY last DESC LIMIT 20")
     best = versions.best(kept.values(), *ranking) if ranking else None
@@ -63,7 +66,7 @@ async def status(store: Store) -> dict[str, Any]:
         "running": running,
         "finished": live["finished"],
         "paused": live.get("paused", False),
-        "privacy": None,
+        "privacy": privacy,
         "round": head.round if head else 0,
         "total": total,
         "waiting_for": None if live["finished"] else live["waiting_for"] if running else "the coordinator to start",

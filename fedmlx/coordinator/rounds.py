@@ -4,13 +4,15 @@ Deadlines and absences never end an assignment. They only stop the round from wa
 arrives late still counts if the round is still open.
 """
 
-import hashlib
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Literal
 
 from fedmlx.config import Config
+from fedmlx.config.rules import ROBUST_RULES
+from fedmlx.coordinator.draws import Usage, derive, draw
 from fedmlx.coordinator.events import (
     Aborted,
     Assign,
@@ -25,6 +27,7 @@ from fedmlx.coordinator.events import (
     Link,
     Online,
     Refused,
+    Restaged,
     Revoked,
     Stage,
     Ticket,
@@ -34,11 +37,6 @@ from fedmlx.text import printable
 
 GRACE = 30.0  # seconds that clients get to come back after a restart or a lost broker
 _LONGEST_REST = 60.0
-
-
-def derive(*parts: object) -> int:
-    """A number below 2⁶³ that depends on `parts` alone, in any release on any machine."""
-    return int.from_bytes(hashlib.sha256("\0".join(map(str, parts)).encode()).digest()[:8]) >> 1
 
 
 class Rounds:
@@ -52,8 +50,10 @@ class Rounds:
         expected: Iterable[str],
         new_token: Callable[[], str],
         now: float,
+        usage: Usage | None = None,
     ) -> None:
-        self._config, self._limits, self._new_token = config, config.rounds, new_token
+        self.config, self.paused = config, False  # both may be changed `between` rounds
+        self._new_token, self._usage = new_token, usage or Usage()
         self.stage = stage
         self.tickets = {ticket.token: ticket for ticket in tickets}
         self.online: set[str] = set()
@@ -62,10 +62,19 @@ class Rounds:
         self._grace_ends = math.inf
         self._rests: dict[str, tuple[float, float]] = {}  # after a refusal: for how long, and until when
         self._started = stage.round > 1 or bool(self.tickets)
-        self._draws = 0
+        self._sampled = config.privacy is not None and config.privacy.sample_rate is not None
+        self._draws = int(self._sampled and bool(self.tickets))
 
-    def handle(self, event: Event, now: float) -> list[Effect]:
-        return self._absorb(event, now) + self._advance(now)
+    def handle(self, event: Event, now: float, more: bool = False) -> list[Effect]:
+        """With `more` events at hand, the work that grows with the fleet waits for the last, or for a full round."""
+        effects = self._absorb(event, now)
+        if more and not (isinstance(event, Delivered) and self._full()):
+            return effects
+        return effects + self._advance(now)
+
+    def between(self, now: float) -> bool:
+        """Whether nobody is at work on a round, as when it cannot open or cannot get enough updates."""
+        return self.paused or not (self._live(now) or self._complete(now))
 
     @property
     def expected(self) -> set[str]:
@@ -81,6 +90,8 @@ class Rounds:
     def waiting_for(self, now: float) -> str:
         if self.stage.job is None:
             return "nothing: the run is over"
+        if self.paused:
+            return "`fedmlx resume`"
         if self._down_since is not None:
             return "the broker"
         if self._complete(now):
@@ -95,7 +106,10 @@ class Rounds:
             facts.append(f"past the timeout: {listing(sorted(overdue))}")
         if failing := self.online & self._rests.keys():
             facts.append(f"refused, to be asked again: {listing(sorted(failing))}")
-        short = max(1, self._quorum() - len(_clients(held) | self._idle(now)))
+        if spent := self.online & self._usage.barred:
+            facts.append(f"out of privacy budget: {listing(sorted(spent))}")
+        needed = self.config.aggregation.buffer if self._buffered and not self._repeats else 0
+        short = max(1, max(needed, self._quorum()) - len(_clients(held) | self._idle(now)))
         return f"{short} more client{'s' * (short > 1)} ({'; '.join(facts)})"
 
     def _absorb(self, event: Event, now: float) -> list[Effect]:
@@ -121,6 +135,8 @@ class Rounds:
                 self.tickets = {token: ticket for token, ticket in self.tickets.items() if not ticket.held}
                 self.stage, self._draws = stage, 0
                 self._rests.clear()
+            case Restaged(stage) if stage != self.stage:
+                self.stage, self._draws = stage, 0
             case Link(up=False) if self._down_since is None:
                 self._away |= self.online
                 self.online = set()
@@ -141,17 +157,25 @@ class Rounds:
         ]
         if now >= self._grace_ends:
             self._away.clear()
-        if self.stage.job is None or self._down_since is not None:
+        if self.stage.job is None or self._down_since is not None or self.paused:
             return effects
-        if self._complete(now):
-            return [*effects, Commit(self.stage, tuple(sorted(self._held(), key=lambda ticket: ticket.client)))]
-        if not self._away and (drawn := self._draw(now)):
+        if not self._complete(now) and not self._away and (drawn := self._draw(now)):
             effects.append(Assign(drawn))
+        elif self._complete(now):
+            effects.append(Commit(self.stage, tuple(sorted(self._held(), key=lambda ticket: ticket.client))))
         return effects
 
     @property
     def _buffered(self) -> bool:
-        return self._config.aggregation.mode == "buffered" and self.stage.job == "train"
+        return self.config.aggregation.mode == "buffered" and self.stage.job == "train"
+
+    @property
+    def _repeats(self) -> bool:
+        """Whether a client can be in a round twice. A robust rule counts on one place for each."""
+        return self._buffered and self.config.aggregation.rule not in tuple(ROBUST_RULES)
+
+    def _full(self) -> bool:
+        return len(self._held()) >= (self.config.aggregation.buffer if self._buffered else self._target())
 
     def _held(self) -> list[Ticket]:
         return [ticket for ticket in self.tickets.values() if ticket.held]
@@ -162,30 +186,41 @@ class Rounds:
         return [ticket for ticket in pending if ticket.client in self.online or ticket.client in self._away]
 
     def _quorum(self) -> int:
-        return self._limits.min_clients if self._started else self._limits.start_with or self._limits.min_clients
+        return (
+            self.config.rounds.min_clients
+            if self._started
+            else self.config.rounds.start_with or self.config.rounds.min_clients
+        )
 
     def _target(self) -> float:
         """How many updates make a round. Statistics and the last evaluation hear everyone."""
-        return self._limits.max_clients if self.stage.job == "train" else math.inf
+        return self.config.rounds.max_clients if self.stage.job == "train" else math.inf
 
     def _obsolete(self, ticket: Ticket) -> str | None:
         if self._buffered and ticket.stage.job == "train":
-            most = self._config.aggregation.max_staleness
+            most = self.config.aggregation.max_staleness
             return f"more than {most} rounds stale" if self.stage.round - ticket.stage.round > most else None
         return None if ticket.stage == self.stage else "its round is over"
 
     def _complete(self, now: float) -> bool:
-        held, buffer = self._held(), self._config.aggregation.buffer
+        held, buffer = self._held(), self.config.aggregation.buffer
         if self._buffered:
-            return len(held) >= buffer and len(_clients(held)) >= min(buffer, self._limits.min_clients)
-        enough = 1 if self.stage.job == "evaluate" else self._limits.min_clients
+            return len(held) >= buffer and len(_clients(held)) >= min(buffer, self.config.rounds.min_clients)
+        if self._sampled:  # one draw, and whatever comes of it, even nothing
+            return self._draws > 0 and not self._live(now)
+        enough = 1 if self.stage.job == "evaluate" else self.config.rounds.min_clients
         return len(held) >= self._target() or (len(held) >= enough and not self._live(now))
 
     def _idle(self, now: float) -> set[str]:
         """Who could take an assignment. In buffered mode one whose update is held can, until the buffer is full."""
-        again = self._buffered and len(self._held()) < self._config.aggregation.buffer
+        again = self._repeats and not self._full()
         busy = _clients(ticket for ticket in self.tickets.values() if not (again and ticket.held))
-        return self.online - busy - {client for client, (_, until) in self._rests.items() if now < until}
+        return (
+            self.online
+            - busy
+            - self._usage.barred
+            - {client for client, (_, until) in self._rests.items() if now < until}
+        )
 
     def _draw(self, now: float) -> tuple[Ticket, ...]:
         idle, held, live = self._idle(now), self._held(), self._live(now)
@@ -193,23 +228,23 @@ class Rounds:
             return ()
         if self._buffered:
             room = self._target() - len(live)
-        elif len(held) + len(live) < self._limits.min_clients:
-            room = self._target() + self._limits.spare_clients - len(held) - len(live)
+        elif len(held) + len(live) < self.config.rounds.min_clients:
+            room = self._target() + self.config.rounds.spare_clients - len(held) - len(live)
         else:
             return ()
-        if room <= 0 or not idle:
+        if room <= 0 or not idle or (self._sampled and self._draws):
             return ()
-        seed, number = self._config.seed, self.stage.round
-        ranked = sorted(idle, key=lambda client: derive("draw", seed, number, self._draws, client))
+        seed, number = self.config.seed, self.stage.round
+        repeats = Counter(ticket.client for ticket in held)
         drawn = tuple(
             Ticket(
                 self._new_token(),
                 client,
                 self.stage,
-                derive("train", seed, number, client, sum(ticket.client == client for ticket in held)),
-                now + self._limits.timeout,
+                derive("train", seed, number, client, repeats[client]),
+                now + self.config.rounds.timeout,
             )
-            for client in sorted(ranked[: int(min(room, len(ranked)))])
+            for client in draw(self.config, idle, room, self._usage, number, self._draws)
         )
         self.tickets |= {ticket.token: ticket for ticket in drawn}
         self._started, self._draws = True, self._draws + 1

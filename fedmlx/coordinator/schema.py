@@ -78,7 +78,7 @@ MIGRATIONS = [
         began REAL NOT NULL,
         offered REAL NOT NULL,
         received REAL NOT NULL,
-        examples ANY NOT NULL,
+        examples ANY,
         metrics TEXT NOT NULL,
         signed BLOB NOT NULL,
         norm REAL,
@@ -91,7 +91,16 @@ MIGRATIONS = [
         settings TEXT NOT NULL,
         requested REAL NOT NULL,
         applied REAL,
-        round INTEGER
+        round INTEGER,
+        refusal TEXT
+    ) STRICT;
+
+    CREATE TABLE spending (
+        client TEXT NOT NULL,
+        noise_multiplier REAL NOT NULL,
+        sample_rate REAL NOT NULL,
+        times INTEGER NOT NULL,
+        PRIMARY KEY (client, noise_multiplier, sample_rate)
     ) STRICT;
 
     CREATE TABLE refusals (

@@ -52,6 +52,12 @@ class Store:
         self._connection = connection
         self._turn = asyncio.Lock()
 
+    async def read(self, sql: str, *values: object) -> list[sqlite3.Row]:
+        """One query, which needs no transaction around it."""
+        async with self._turn:
+            with outside_work(), _explained(self.folder.database):
+                return await Transaction(self._connection).run(sql, *values)
+
     def reading(self) -> AbstractAsyncContextManager[Transaction]:
         return self._transaction("BEGIN")
 

@@ -4,6 +4,9 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
+
+from msgspec.structs import replace
 
 from fedmlx import files
 from fedmlx.concurrency import Tasks
@@ -39,6 +42,7 @@ class Uploads:
         self._folder, self._layout, self._chunk_size, self._emit = folder, layout, chunk_size, emit
         self._size_limit = cache(lambda setting: screening.size_limit(layout, compression.codec(setting)))
         self._uploads: dict[str, _Intake] = {}
+        self._retired: list[Path] = []
         self._turns = asyncio.Semaphore(UPLOADS)
         self.receiver = Receiver()
         self.tasks = Tasks()
@@ -58,6 +62,8 @@ class Uploads:
         if reason := objection(update) or self._misfit(assignment, update):
             self._emit(Refused(update.token, reason))
             return
+        if assignment.secrecy:  # even from a client that does not withhold them
+            update = replace(update, examples=None, metrics={})
         if earlier:  # the agent has restarted, and offers it under a new key
             earlier.task.cancel()
         self._uploads[update.token] = _Intake(
@@ -71,6 +77,18 @@ class Uploads:
         if upload := self._uploads.pop(token, None):
             upload.task.cancel()
         self._folder.update(token).unlink(missing_ok=True)
+
+    def retire(self, token: str) -> None:
+        """Discard an accepted update at the next `sweep`: freeing its file takes a while, and nothing waits for it."""
+        self._uploads.pop(token, None)
+        self._retired.append(self._folder.update(token))
+
+    async def sweep(self) -> None:
+        def unlink() -> None:
+            while self._retired:
+                self._retired.pop().unlink(missing_ok=True)
+
+        await asyncio.to_thread(unlink)
 
     def _misfit(self, assignment: Assignment, update: Update) -> str | None:
         limits = {

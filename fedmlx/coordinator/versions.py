@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 Kind = Literal["start", "statistics", "train", "evaluate", "rollback"]
 
+NEXT_CHECKPOINT = "SELECT coalesce(max(id), 0) + 1 FROM checkpoints"
 _SELECT = "SELECT v.*, weights_digest, training_digest, metrics, validation, kept"
 _ALL = f"{_SELECT} FROM versions v JOIN checkpoints c ON c.id = v.checkpoint"
 # CROSS JOIN makes SQLite start from the few checkpoints that are kept, not from every version there ever was.
@@ -108,9 +109,9 @@ async def by_id(db: Transaction, version: int) -> Version:
     return Version.of((await db.run(f"{_ALL} WHERE v.id = ?", version))[0])
 
 
-async def rounds(db: Transaction) -> list[sqlite3.Row]:
-    """The rounds that lead to the present model."""
-    return await db.run(f"{_ALL} WHERE kind = 'train' AND NOT abandoned ORDER BY v.id")
+async def rounds(db: Transaction, span: tuple[int, int]) -> list[sqlite3.Row]:
+    """The rounds that lead to the present model, from and to these versions."""
+    return await db.run(f"{_ALL} WHERE v.id BETWEEN ? AND ? AND kind = 'train' AND NOT abandoned ORDER BY v.id", *span)
 
 
 async def kept(db: Transaction) -> dict[int, Version]:
@@ -141,10 +142,6 @@ async def choose(db: Transaction, number: int | Literal["best"] | None) -> Versi
             "checkpoints.keep sets how many"
         )
     return available[max(available) if number is None else number]
-
-
-async def next_checkpoint(db: Transaction) -> int:
-    return int((await db.run("SELECT coalesce(max(id), 0) + 1 FROM checkpoints"))[0][0])
 
 
 async def fact_digest(db: Transaction, key: str) -> str:

@@ -1,16 +1,24 @@
-"""From many clients' changes to one."""
+"""From many clients' changes to one, block by block, so that memory follows the model's size and not the fleet's."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from safetensors import safe_open
 
 from fedmlx.layout import EXTRAS, Shape
-from fedmlx.learning.compression import Codec
+from fedmlx.learning.compression import BLOCK, Codec
+from fedmlx.learning.spool import TensorFile
+
+_STACK = 2**20  # numbers that are in memory at a time, from all updates together, unless there are very many
+_WIDTHS = (32 * BLOCK, 256 * BLOCK)  # the fewest and the most from each
+
+Arrays: TypeAlias = dict[str, np.ndarray]
+Shapes: TypeAlias = Mapping[str, Shape]
+# From a tensor's name and a block of it, with a row for each update, to that block of the result.
+Reduce: TypeAlias = Callable[[str, np.ndarray], np.ndarray]
 
 
 class Update:
@@ -26,22 +34,31 @@ class Update:
         self, name: str, examples: float, staleness: int, path: Path, codecs: Mapping[str, tuple[Codec, Shape]]
     ) -> None:
         self.name, self.examples, self.staleness = name, examples, staleness
-        self._path, self._codecs = path, codecs
-        self._file: Any = None
+        self._file, self._codecs = TensorFile(path), codecs
+        self._origins: Arrays = {}  # of averaged tensors, which arrive as values and are folded as changes
+        self._scale = 1.0  # that clips it
 
     def delta(self, name: str) -> np.ndarray:
-        """The client's change to one trained tensor, in float32."""
-        code, shape = self._codecs[name]
-        return np.asarray(code.decode(lambda suffix: self._opened().get_tensor(name + suffix), shape))
+        """The client's change to one trained tensor, in float32, after any `aggregation.clip_norm`."""
+        shape = self._codecs[name][1]
+        values = np.empty(math.prod(shape), np.float32)
+        for start in range(0, values.size, _STACK):
+            values[start : start + _STACK] = self._block(name, start, min(start + _STACK, values.size))
+        return values.reshape(shape)
 
     @property
-    def extras(self) -> dict[str, np.ndarray]:
+    def extras(self) -> Arrays:
         """What the client's `train` put in `context.extras`."""
         return {name.removeprefix(EXTRAS): self.delta(name) for name in self._codecs if name.startswith(EXTRAS)}
 
-    def _opened(self) -> Any:
-        self._file = self._file or safe_open(self._path, "numpy")
-        return self._file
+    def _block(self, name: str, start: int, stop: int) -> np.ndarray:
+        code, shape = self._codecs[name]
+        values = code.decode(lambda suffix, a, b: self._file.read(name + suffix, a, b), math.prod(shape), start, stop)
+        if name in self._origins:
+            values -= self._origins[name][start:stop]
+        if self._scale != 1 and not name.startswith(EXTRAS):
+            values *= self._scale
+        return values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,27 +76,80 @@ class RuleContext:
     round: int
     clients: int
     names: Sequence[str]
-    state: dict[str, np.ndarray]
-    shared: dict[str, np.ndarray]
+    state: Arrays
+    shared: Arrays
 
 
 Rule: TypeAlias = Callable[[Sequence[Update], RuleContext], Mapping[str, Any]]
 
 
-def weighted_sum(updates: Sequence[Update], shares: Sequence[float], names: Sequence[str]) -> dict[str, np.ndarray]:
-    """Σ shareᵢ Δᵢ, in the order given and with one update open at a time, so memory does not grow with the fleet."""
-    total: dict[str, np.ndarray] = {}
-    for update, share in zip(updates, shares, strict=True):
-        for name in names:
-            term = update.delta(name)
-            term *= share
-            total[name] = np.add(total[name], term, out=total[name]) if name in total else term
-        update._file = None
-    return total
+class Bearing(NamedTuple):
+    """How an update stands to its round: its norm before clipping, and its angle to the aggregate in degrees."""
+
+    norm: float
+    angle: float | None
 
 
-def weighted(updates: Sequence[Update], context: RuleContext) -> dict[str, np.ndarray]:
-    """Σ nᵢ Δᵢ / √(1 + sᵢ) / Σ nᵢ. The discount is left out of the divisor, so stale updates make a smaller step."""
-    total = sum(update.examples for update in updates)
-    shares = [update.examples / total / math.sqrt(1 + update.staleness) for update in updates]
-    return weighted_sum(updates, shares, context.names)
+class Cohort:
+    """A round's updates to these tensors. Of those with `origins`, the updates hold the new values."""
+
+    def __init__(self, updates: Sequence[Update], shapes: Shapes, origins: Arrays) -> None:
+        self.updates, self._shapes, self._origins = updates, shapes, origins
+        for update in updates:
+            update._origins, update._scale = {name: value.reshape(-1) for name, value in origins.items()}, 1.0
+
+    def blocks(self) -> Iterator[tuple[str, slice, np.ndarray]]:
+        """Each tensor's name, a stretch of it, and that stretch of every update, a row each."""
+        count = len(self.updates)
+        width = int(np.clip(_STACK // max(count, 1) // BLOCK * BLOCK, *_WIDTHS))
+        room = np.empty(count * width, np.float32)
+        for name, shape in self._shapes.items():
+            for start in range(0, size := math.prod(shape), width):
+                stop = min(start + width, size)
+                stack = room[: count * (stop - start)].reshape(count, stop - start)
+                for row, update in zip(stack, self.updates, strict=True):
+                    row[:] = update._block(name, start, stop)
+                yield name, slice(start, stop), stack
+
+    def clip(self, bound: float) -> None:
+        """Δ ← Δ · min(1, bound / ‖Δ‖), over all tensors at once, as they are after decompression."""
+        squares = np.zeros(len(self.updates))
+        for _, _, stack in self.blocks():
+            squares += np.einsum("ij,ij->i", stack, stack, dtype=np.float64)
+        for update, norm in zip(self.updates, np.sqrt(squares).tolist(), strict=True):
+            update._scale = min(1.0, bound / norm * (1 - 2**-22)) if norm else 1.0  # so that rounding cannot pass it
+
+    def discounts(self, name: str) -> np.ndarray:
+        """An update that is s rounds stale counts 1/√(1+s) times. Statistics do not go stale."""
+        return np.array([1.0 if name in self._origins else (1 + u.staleness) ** -0.5 for u in self.updates])
+
+    def mean(self, weights: Sequence[float], denominator: float) -> Reduce:
+        """Σ wᵢ Δᵢ / √(1 + sᵢ) / denominator, summed in the order given. Stale updates thus make a smaller step."""
+        shares = {name: (np.array(weights) / denominator * self.discounts(name)).tolist() for name in self._shapes}
+
+        def reduce(name: str, stack: np.ndarray) -> np.ndarray:
+            total = np.zeros(stack.shape[1], np.float32)
+            for share, row in zip(shares[name], stack, strict=True):
+                total += share * row
+            return total
+
+        return reduce
+
+    def fold(self, reduce: Reduce, settled: Mapping[str, np.ndarray] = {}) -> tuple[Arrays, list[Bearing]]:
+        """The aggregate change to each tensor, by `reduce` unless it is `settled`, and each update's bearing."""
+        result = {name: np.empty(shape, np.float32) for name, shape in self._shapes.items() if name not in settled}
+        result |= settled
+        squares, products, length = np.zeros(len(self.updates)), np.zeros(len(self.updates)), 0.0
+        for name, span, stack in self.blocks():
+            block = result[name].reshape(-1)[span]
+            if name not in settled:
+                block[:] = reduce(name, stack)
+            squares += np.einsum("ij,ij->i", stack, stack)
+            products += np.einsum("ij,j->i", stack, block)
+            length += float(np.einsum("j,j", block, block))
+        with np.errstate(all="ignore"):
+            angles = np.degrees(np.arccos(np.clip(products / np.sqrt(squares * length), -1, 1))).tolist()
+        return result, [
+            Bearing(math.sqrt(square) / update._scale, angle if math.isfinite(angle) else None)
+            for update, square, angle in zip(self.updates, squares.tolist(), angles, strict=True)
+        ]

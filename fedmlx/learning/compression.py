@@ -5,6 +5,7 @@ difference holds exactly the weights that the coordinator does.
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
@@ -14,7 +15,7 @@ import numpy as np
 from fedmlx.layout import Shape
 
 BLOCK = 256
-Part: TypeAlias = Callable[[str], np.ndarray]  # reads one of a tensor's parts, by its suffix
+Part: TypeAlias = Callable[[str, int, int], np.ndarray]  # reads one of a tensor's parts by its suffix, from and to
 
 
 class Codec(Protocol):
@@ -24,7 +25,8 @@ class Codec(Protocol):
     def encode(self, values: np.ndarray) -> dict[str, np.ndarray]:
         """NaN and infinity stay visible in some part, so that the update is refused."""
 
-    def decode(self, part: Part, shape: Shape) -> np.ndarray: ...
+    def decode(self, part: Part, size: int, start: int, stop: int) -> np.ndarray:
+        """A stretch of a flat tensor of `size` numbers. `start` is a multiple of `BLOCK`."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,8 @@ class Cast:
     def encode(self, values: np.ndarray) -> dict[str, np.ndarray]:
         return {"": values.astype(self.dtype, order="C", copy=False)}
 
-    def decode(self, part: Part, shape: Shape) -> np.ndarray:
-        return part("").astype(np.float32, copy=False)
+    def decode(self, part: Part, size: int, start: int, stop: int) -> np.ndarray:
+        return part("", start, stop).astype(np.float32, copy=False)
 
 
 @dataclass(frozen=True)
@@ -62,12 +64,13 @@ class Blockwise:
             codes = (codes[0::2] << 4) | (codes[1::2] & 15)
         return {":codes": codes[: -(-values.size * self.bits // 8)], ":scales": scales}
 
-    def decode(self, part: Part, shape: Shape) -> np.ndarray:
-        codes = part(":codes")
+    def decode(self, part: Part, size: int, start: int, stop: int) -> np.ndarray:
+        codes = part(":codes", start * self.bits // 8, -(-stop * self.bits // 8))
         if self.bits == 4:
             codes = np.stack([codes >> 4, (codes << 4) >> 4], axis=1).reshape(-1)
-        values: np.ndarray = np.multiply(_blocks(codes), part(":scales")[:, None], dtype=np.float32)
-        return values.reshape(-1)[: math.prod(shape)].reshape(shape)
+        values = _blocks(codes).astype(np.float32)
+        values *= part(":scales", start // BLOCK, -(-stop // BLOCK))[:, None]
+        return values.reshape(-1)[: stop - start]
 
 
 def _blocks(flat: np.ndarray) -> np.ndarray:
@@ -76,7 +79,7 @@ def _blocks(flat: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class TopK:
-    """The largest `share` of each tensor's entries, with their places."""
+    """The largest `share` of each tensor's entries, with their places in rising order."""
 
     share: float
 
@@ -93,10 +96,16 @@ class TopK:
         places = np.sort(np.argpartition(np.abs(flat), dropped)[dropped:]) if flat.size else np.arange(0)
         return {":places": places.astype(np.uint32), ":values": flat[places]}
 
-    def decode(self, part: Part, shape: Shape) -> np.ndarray:
-        values = np.zeros(math.prod(shape), np.float32)
-        values[part(":places")] = part(":values")
-        return values.reshape(shape)
+    def decode(self, part: Part, size: int, start: int, stop: int) -> np.ndarray:
+        def before(place: int) -> int:
+            kept = range(self._count(size))
+            if not 0 < place < size:
+                return len(kept) if place else 0
+            return bisect_left(kept, place, key=lambda index: int(part(":places", index, index + 1)[0]))
+
+        values, span = np.zeros(stop - start, np.float32), (before(start), before(stop))
+        values[part(":places", *span) - start] = part(":values", *span)
+        return values
 
 
 EXACT = Cast("float32")
@@ -110,6 +119,12 @@ def codec(setting: str) -> Codec:
     return named[setting]
 
 
+def decoded(code: Codec, parts: Mapping[str, np.ndarray], shape: Shape) -> np.ndarray:
+    """A whole tensor, from its parts by suffix."""
+    size = math.prod(shape)
+    return code.decode(lambda suffix, start, stop: parts[suffix].reshape(-1)[start:stop], size, 0, size).reshape(shape)
+
+
 def compress(code: Codec, changes: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     """The parts to send under their full names, and the changes as their receiver will see them."""
     parts: dict[str, np.ndarray] = {}
@@ -118,5 +133,5 @@ def compress(code: Codec, changes: Mapping[str, np.ndarray]) -> tuple[dict[str, 
         for name, values in changes.items():
             encoded = code.encode(values)
             parts |= {name + suffix: part for suffix, part in encoded.items()}
-            seen[name] = code.decode(encoded.__getitem__, values.shape)
+            seen[name] = decoded(code, encoded, values.shape)
     return parts, seen

@@ -55,7 +55,16 @@ def take(data: Any, rows: np.ndarray) -> Any:
     """These rows of `data`, in the same kind of container."""
     if not (arrays := columns(data)):
         return [data[row] for row in rows.tolist()]
-    return _like(data, [array[mx.array(rows) if isinstance(array, mx.array) else rows] for array in arrays])
+    return _like(data, list(_taken(arrays, rows)))
+
+
+def _taken(arrays: list[Any], rows: np.ndarray) -> Batch:
+    indices = mx.array(rows.astype(np.uint32))
+    return tuple(mx.take(array, indices, 0) if isinstance(array, mx.array) else array[rows] for array in arrays)
+
+
+def relabelled(data: Any, labels: Any) -> Any:
+    return _like(data, [*columns(data)[:-1], labels])
 
 
 def _numeric(array: Any) -> bool:
@@ -72,8 +81,8 @@ def batches(task: Task, data: Any, batch_size: int, rng: np.random.Generator) ->
     if task.batches:
         source = task.batches(data, batch_size, rng)
     else:
-        arrays, order = tuple(columns(data)), rng.permutation(size(data))
-        source = (take(arrays, order[start : start + batch_size]) for start in range(0, len(order), batch_size))
+        arrays, order = columns(data), rng.permutation(size(data))
+        source = (_taken(arrays, order[start : start + batch_size]) for start in range(0, len(order), batch_size))
     for batch in source:
         parts = batch if isinstance(batch, tuple | list) else (batch,)
         yield tuple(as_array(part) if isinstance(part, np.ndarray | mx.array) else part for part in parts)

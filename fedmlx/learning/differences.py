@@ -29,7 +29,9 @@ def apply(setting: str, weights: Path, difference: Path) -> Tensors:
     parts = tensors.under(_CODED, content)
 
     def change(name: str) -> np.ndarray:
-        return code.decode(lambda suffix: np.asarray(parts[name + suffix]), tuple(old[name].shape))
+        shape = tuple(old[name].shape)
+        own = {suffix: np.asarray(parts[name + suffix]) for suffix in code.parts(shape)}
+        return compression.decoded(code, own, shape)
 
     coded = [name for name, value in old.items() if all(name + suffix in parts for suffix in code.parts(value.shape))]
     whole = {name: value for name, value in content.items() if not name.startswith(_CODED)}

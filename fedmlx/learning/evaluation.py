@@ -1,12 +1,14 @@
 """Measuring a model on data, and pooling what several clients measured."""
 
-import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
+from itertools import chain, pairwise
 from typing import Any
 
+import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+from mlx.utils import tree_flatten
 
 from fedmlx.errors import FedmlxError
 from fedmlx.learning import data as datasets
@@ -36,27 +38,21 @@ def evaluate(
         return own
     totals: defaultdict[str, float] = defaultdict(float)
     rows = 0
-    for batch in datasets.batches(task, data, batch_size, np.random.default_rng(0)):
+
+    def begin(batch: datasets.Batch) -> tuple[int, list[Any]]:
         progress()
-        means = numbers({"loss": task.loss(model, *batch)} if task.loss else None)
-        for name, mean in (means | numbers(task.metrics(model, *batch) if task.metrics else None)).items():
-            totals[name] += mean * len(batch[0])
-        rows += len(batch[0])
+        means = [
+            {"loss": task.loss(model, *batch)} if task.loss else None,
+            task.metrics and task.metrics(model, *batch),
+        ]
+        mx.async_eval([value for _, value in tree_flatten(means) if isinstance(value, mx.array)])
+        return len(batch[0]), means
+
+    # A batch's numbers are read, which waits for them, only once the next batch is under way.
+    begun = map(begin, datasets.batches(task, data, batch_size, np.random.default_rng(0)))
+    nothing: tuple[int, list[Any]] = (0, [])
+    for (count, means), _ in pairwise(chain(begun, [nothing])):
+        for name, mean in (numbers(means[0]) | numbers(means[1])).items():
+            totals[name] += mean * count
+        rows += count
     return {name: total / rows for name, total in totals.items()} | own
-
-
-def pooled(reports: Iterable[tuple[float, Mapping[str, float]]], prefix: str, spread: bool = False) -> dict[str, float]:
-    """Each metric's weighted mean over the clients that gave a number, and with `spread` its deviation."""
-    samples = defaultdict(list)
-    for weight, metrics in reports:
-        for name, value in metrics.items():
-            if weight > 0 and math.isfinite(value):
-                samples[name].append((weight, value))
-    result = {}
-    for name, pairs in samples.items():
-        total = sum(weight for weight, _ in pairs)
-        mean = result[prefix + name] = sum(weight / total * value for weight, value in pairs)
-        if spread:
-            variance = sum(weight / total * (value - mean) * (value - mean) for weight, value in pairs)
-            result[f"{prefix}{name}_std"] = math.sqrt(variance)
-    return result

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import mlx.core as mx
 import msgspec
@@ -20,6 +20,8 @@ from fedmlx.learning.trainer import Trainer, Uncompilable
 from fedmlx.task import Context, Task
 
 _PERSONAL, _STATE, _RESIDUAL = "personal/", "state/", "residual/"
+# What is done to all the changes before they are sent: a client's own noise, or a simulated attack.
+Alteration: TypeAlias = Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +36,7 @@ class Work:
     data: Any
     validation: Any
     progress: Callable[..., None]
+    alter: Alteration | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,9 +134,13 @@ class Learner:
         personal = {name: now[name].astype(self._base[name].dtype) for name in self._layout.named("personal")}
         state = tensors.prefixed(_PERSONAL, personal) | tensors.prefixed(_STATE, context.state) | moments
         update = self._update(received, now, context)
+        if work.alter:
+            update = self._altered(update, received, work.alter)
         if work.settings.compression != "none":
-            update, residuals = self._compressed(update, work.settings.compression, tensors.under(_RESIDUAL, kept))
-            state |= tensors.prefixed(_RESIDUAL, residuals)
+            # An altered update has no error feedback, which would smuggle earlier changes past its noise.
+            owed = {} if work.alter else tensors.under(_RESIDUAL, kept)
+            update, residuals = self._compressed(update, work.settings.compression, owed)
+            state |= {} if work.alter else tensors.prefixed(_RESIDUAL, residuals)
         return Product(
             **report,
             metrics=evaluation.numbers(metrics),
@@ -162,6 +169,11 @@ class Learner:
         update = {name: now[name] for name in names} | tensors.prefixed(EXTRAS, context.extras)
         update = {name: value.astype(mx.float32) for name, value in update.items()}
         return update | {name: update[name] - received[name] for name in self._layout.named("trained")}
+
+    def _altered(self, update: Tensors, received: Tensors, alter: Alteration) -> Tensors:
+        origins = {name: received[name].astype(mx.float32) for name in self._layout.named("averaged")}
+        changes = alter({name: np.asarray(value - origins.get(name, 0)) for name, value in update.items()})
+        return {name: mx.array(change) + origins.get(name, 0) for name, change in changes.items()}
 
     def _compressed(self, update: Tensors, setting: str, owed: Tensors) -> tuple[Tensors, dict[str, np.ndarray]]:
         """Error feedback: what the code loses is kept with the client's state, and added to its next change."""

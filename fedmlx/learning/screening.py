@@ -1,6 +1,7 @@
 """Checking the tensors of an update, which may come from a faulty or hostile client."""
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from fedmlx.errors import listing
 from fedmlx.layout import Layout, Shape, mismatches
 from fedmlx.learning.compression import EXACT, Codec
+from fedmlx.learning.spool import TensorFile
 
 # Far beyond any real change, and small enough that an optimizer can square it in float32.
 _LARGEST = 1e15
@@ -39,9 +41,14 @@ def shapes(path: Path) -> dict[str, Shape]:
 
 def magnitude(path: Path) -> float:
     """The largest number in a file that has been screened."""
-    with safe_open(path, "numpy") as file:
-        arrays = map(file.get_tensor, file.keys())
-        return max((float(np.abs(array).max(initial=0)) for array in arrays if array.dtype.kind == "f"), default=0.0)
+    file = TensorFile(path)
+    floats = [name for name, dtype in file.dtypes.items() if dtype.startswith("F")]
+    return max((float(np.abs(values).max()) for name in floats for values in _stretches(file, name)), default=0.0)
+
+
+def _stretches(file: TensorFile, name: str) -> Iterator[np.ndarray]:
+    """Each overlaps the next by one number, and is small enough to stay in the processor's cache."""
+    return (file.read(name, start, start + 2**16 + 1) for start in range(0, math.prod(file.shapes[name]), 2**16))
 
 
 def update_fault(path: Path, layout: Layout, code: Codec) -> str | None:
@@ -72,15 +79,16 @@ def statistics_fault(path: Path) -> str | None:
 def _first_fault(path: Path, checks: dict[str, tuple[str, Any]]) -> str | None:
     """`checks` has each array's dtype, and the bound on its values if they need one."""
     advice = "if training diverged, lower client.learning_rate"
-    with safe_open(path, "numpy") as file:
-        for name, (dtype, bound) in checks.items():
-            if (actual := file.get_slice(name).get_dtype()) != dtype:
-                return f"{name} has dtype {actual}; it must be {dtype}"
-            if bound is None or not (values := file.get_tensor(name)).size:
-                continue
-            extremes = float(values.max()), float(values.min())  # NaN if any is
-            if not np.isfinite(extremes).all():
+    file = TensorFile(path)
+    for name, (dtype, bound) in checks.items():
+        if file.dtypes[name] != dtype:
+            return f"{name} has dtype {file.dtypes[name]}; it must be {dtype}"
+        for values in () if bound is None else _stretches(file, name):
+            most, least = float(values.max()), float(values.min())  # NaN if any is
+            if not math.isfinite(most) or not math.isfinite(least):
                 return f"{name} holds NaN or infinity; {advice}"
-            if (largest := max(map(abs, extremes))) > bound:
-                return f"{name} holds a value of size {largest:.3g}; {advice}"
+            if max(most, -least) > bound:
+                return f"{name} holds a value of size {max(most, -least):.3g}; {advice}"
+            if name.endswith(":places") and (values[1:] <= values[:-1]).any():
+                return f"{name} is not in rising order"
     return None

@@ -11,11 +11,23 @@ import numpy as np
 import safetensors.numpy
 
 from fedmlx.config import Config
+from fedmlx.config.rules import ROBUST_RULES
 from fedmlx.errors import FedmlxError, listing
 from fedmlx.layout import SHARED, Layout, mismatches
-from fedmlx.learning import aggregation, differences, evaluation, hardware, optimizers, roles, schedules, start, tensors
 from fedmlx.learning import data as datasets
-from fedmlx.learning.aggregation import Rule, RuleContext, Update
+from fedmlx.learning import (
+    differences,
+    evaluation,
+    hardware,
+    noise,
+    optimizers,
+    robust,
+    roles,
+    schedules,
+    start,
+    tensors,
+)
+from fedmlx.learning.aggregation import Arrays, Bearing, Cohort, Rule, RuleContext, Update
 from fedmlx.learning.tensors import Tensors
 from fedmlx.task import Task
 
@@ -37,20 +49,21 @@ class Checkpoint:
 
 
 class GlobalModel:
-    def __init__(self, task: Task, config: Config, rule: Rule = aggregation.weighted) -> None:
-        self.task, self._config, self._rule = task, config, rule
+    def __init__(self, task: Task, config: Config, rule: Rule | None = None) -> None:
+        """`rule` is the user's own, if `aggregation.rule` names one."""
+        self.task, self.config, self._rule = task, config, rule
         self._model = roles.build(task, config.seed)
         self._describe()
         self._test_data: object = None
 
     def _describe(self) -> None:
-        self.layout = roles.describe(self.task, self._model, self._config.model.personal)
+        self.layout = roles.describe(self.task, self._model, self.config.model.personal)
         parameters = tensors.flatten(self._model.parameters())
         self._base = {name: parameters[name] for name in self.layout.named("fixed", "personal")}
 
     def begin(self) -> tuple[Checkpoint, bytes]:
         """The first checkpoint of a new run, and its base: the smallest tensors among those that never travel."""
-        start.apply(self._model, self._config.model)
+        start.apply(self._model, self.config.model)
         self._describe()
         parameters = tensors.flatten(self._model.parameters())
         base, room = {}, BASE_LIMIT
@@ -88,7 +101,7 @@ class GlobalModel:
         return self._model
 
     def evaluate(self, weights: Tensors) -> dict[str, float]:
-        settings, client = self._config.evaluation, self._config.client
+        settings, client = self.config.evaluation, self.config.client
         if settings.data is None:
             return {}
         if self._test_data is None:
@@ -96,7 +109,7 @@ class GlobalModel:
             if datasets.columns(self._test_data) and not datasets.size(self._test_data):
                 raise FedmlxError("evaluation.data has no rows; give it some, or leave it out")
         with hardware.using("cpu" if client.device == "cpu" else "auto", client.threads):
-            mx.random.seed(self._config.seed)
+            mx.random.seed(self.config.seed)
             batch_size = settings.batch_size or client.batch_size
             return evaluation.evaluate(self.task, self.holding(weights), self._test_data, batch_size)
 
@@ -119,9 +132,9 @@ class GlobalModel:
         return _checked(Checkpoint(before.weights | changed, before.training))
 
     def step(
-        self, before: Checkpoint, updates: Sequence[Update], number: int, clients: int
-    ) -> tuple[Checkpoint, dict[str, float]]:
-        """One round's move, which leaves `before` as it is. Returns the new checkpoint, and metrics of the step."""
+        self, before: Checkpoint, updates: Sequence[Update], number: int, clients: int, noise_multiplier: float = 0.0
+    ) -> tuple[Checkpoint, dict[str, float], list[Bearing]]:
+        """One round's move, which leaves `before` as it is. Returns the new checkpoint, and what the step measured."""
         context = RuleContext(
             round=number,
             clients=clients,
@@ -129,16 +142,18 @@ class GlobalModel:
             state={name: np.array(value) for name, value in tensors.under(_RULE, before.training).items()},
             shared={name: np.array(value) for name, value in tensors.under(SHARED, before.weights).items()},
         )
-        gradients = self._pseudo_gradient(updates, context)
-        with hardware.using("cpu", self._config.client.threads):  # the same bits on a Mac with or without a busy GPU
-            masters, training, metrics = self._optimized(before, gradients, number)
-            total = sum(update.examples for update in updates)
-            shares = [update.examples / total for update in updates]
-            means = aggregation.weighted_sum(updates, shares, self.layout.named("averaged"))
-            weights = tensors.without(SHARED, before.weights)
-            weights |= {name: mx.array(mean).astype(weights[name].dtype) for name, mean in means.items()}
+        weights = tensors.without(SHARED, before.weights)
+        tensors.assign(self._model, weights)  # so that it keeps no older ones alive
+        origins = {name: np.array(weights[name].astype(mx.float32)) for name in self.layout.named("averaged")}
+        changes, bearings = self._aggregate(updates, origins, context, noise_multiplier)
+        with hardware.using("cpu", self.config.client.threads):  # the same bits on a Mac with or without a busy GPU
+            for name, origin in origins.items():
+                value = origin + changes.pop(name)
+                value = np.maximum(value, 0) if name.endswith("running_var") else value  # after noise, or an attack
+                weights[name] = mx.array(value).astype(weights[name].dtype)
+            masters, training, metrics = self._optimized(before, changes, number)
             weights |= tensors.prefixed(SHARED, context.shared)
-            setting, difference = self._config.server.compression, None
+            setting, difference = self.config.server.compression, None
             if setting == "none":
                 published = {name: value.astype(weights[name].dtype) for name, value in masters.items()}
             else:
@@ -146,22 +161,41 @@ class GlobalModel:
                 difference = {name: value for name, value in weights.items() if name not in masters} | parts
             lossy = (name for name in masters if difference or weights[name].dtype != mx.float32)
             training |= {_MASTER + name: masters[name] for name in lossy} | tensors.prefixed(_RULE, context.state)
-            return _checked(Checkpoint(weights | published, training, difference)), metrics
+            return _checked(Checkpoint(weights | published, training, difference)), metrics, bearings
 
-    def _pseudo_gradient(self, updates: Sequence[Update], context: RuleContext) -> Tensors:
-        changes = self._rule(updates, context)
-        if not hasattr(changes, "items"):
+    def _aggregate(
+        self, updates: Sequence[Update], origins: Arrays, context: RuleContext, noise_multiplier: float
+    ) -> tuple[Arrays, list[Bearing]]:
+        settings, privacy = self.config.aggregation, self.config.privacy
+        shapes = {name: self.layout.tensors[name].shape for name in self.layout.named("trained", "averaged")}
+        cohort, counts = Cohort(updates, shapes, origins), [update.examples for update in updates]
+        central = privacy if privacy and privacy.noise == "coordinator" else None
+        if bound := (central or settings).clip_norm:
+            cohort.clip(bound)
+        if settings.rule in tuple(ROBUST_RULES):
+            reduce = robust.rule(settings.rule, cohort, settings.tolerance)
+        else:
+            reduce = cohort.mean(counts, privacy.denominator if privacy else sum(counts))
+        changes, bearings = cohort.fold(reduce, self._by_own_rule(self._rule, updates, context) if self._rule else {})
+        if central:
+            for change in changes.values():
+                noise.add(change, noise_multiplier * central.clip_norm / central.denominator)
+        return changes, bearings
+
+    def _by_own_rule(self, rule: Rule, updates: Sequence[Update], context: RuleContext) -> Arrays:
+        result = rule(updates, context)
+        if not hasattr(result, "items"):
             raise FedmlxError("the aggregation rule must return a dict with a change for each of context.names")
-        gradients = {name: -tensors.as_array(change).astype(mx.float32) for name, change in changes.items()}
+        changes = {name: np.array(tensors.as_array(c).astype(mx.float32), order="C") for name, c in result.items()}
         needed = {name: list(self.layout.tensors[name].shape) for name in context.names}
-        if wrong := mismatches(needed, {name: list(g.shape) for name, g in gradients.items()}, "in the rule's result"):
+        if wrong := mismatches(needed, {name: list(c.shape) for name, c in changes.items()}, "in the rule's result"):
             raise FedmlxError(f"the aggregation rule's result does not fit the model: {listing(wrong, separator='; ')}")
-        return gradients
+        return changes
 
-    def _optimized(
-        self, before: Checkpoint, gradients: Tensors, number: int
-    ) -> tuple[Tensors, Tensors, dict[str, float]]:
-        settings = schedules.spanning(self._config.server, self._config.rounds.total)
+    def _optimized(self, before: Checkpoint, changes: Arrays, number: int) -> tuple[Tensors, Tensors, dict[str, float]]:
+        """It empties `changes`, and works a tensor at a time, so that no copy of the whole model is needed twice."""
+        gradients = {name: -mx.array(changes.pop(name)) for name in self.layout.named("trained")}
+        settings = schedules.spanning(self.config.server, self.config.rounds.total)
         metrics = {}
         if settings.clip_norm:
             gradients, norm = optim.clip_grad_norm(gradients, settings.clip_norm)
@@ -175,6 +209,9 @@ class GlobalModel:
         tensors.overwrite(optimizer.state, tensors.under(prefix, before.training))
         optimizer.learning_rate = schedules.rate(settings, number - 1)
         stepped = optimizer.apply_gradients({"tensors": gradients}, {"tensors": masters})["tensors"]
+        del gradients
+        for name, value in stepped.items():
+            mx.eval(value, optimizer.state["tensors"][name])
         return stepped, tensors.prefixed(prefix, tensors.flatten(optimizer.state)), metrics
 
 

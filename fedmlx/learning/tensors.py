@@ -5,7 +5,7 @@ import io
 from collections.abc import Mapping
 from copy import copy
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -64,9 +64,12 @@ def digest(array: mx.array) -> str:
     return hashlib.sha256(np.asarray(raw).data).hexdigest()
 
 
+def save(file: BinaryIO, tensors: Mapping[str, mx.array], metadata: Mapping[str, str] | None = None) -> None:
+    mx.save_safetensors(file, dict(tensors), {"format": "mlx", **(metadata or {})})
+
+
 def to_bytes(tensors: Mapping[str, mx.array], metadata: Mapping[str, str] | None = None) -> bytes:
-    buffer = io.BytesIO()
-    mx.save_safetensors(buffer, dict(tensors), {"format": "mlx", **(metadata or {})})
+    save(buffer := io.BytesIO(), tensors, metadata)
     return buffer.getvalue()
 
 

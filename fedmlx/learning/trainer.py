@@ -66,9 +66,11 @@ class Trainer:
             group_rows, carried = sum(len(batch[0]) for batch in group), None
             for batch in group:
                 loss, carried, norm = step(batch, carried, len(batch[0]) / group_rows, batch is group[-1])
-                losses = losses + loss * len(batch[0])
+                earlier, losses = losses, losses + loss * len(batch[0])
                 norms = norms if norm is None else norms + norm
-                mx.eval(self._state, carried, losses, norms)  # step by step: macOS kills GPU work that runs long
+                # The next batch is built while this step runs. No more is queued: macOS kills GPU work that runs long.
+                mx.async_eval(self._state, carried, losses, norms)
+                mx.eval(earlier)
                 if self._task.throughput:
                     counts.update(self._task.throughput(*batch))
             rows, steps, seconds = rows + group_rows, steps + 1, time.perf_counter() - began
@@ -76,6 +78,7 @@ class Trainer:
             context.progress(step=steps, loss=loss, **rates)
         if not steps:
             raise FedmlxError("the task's batches gave nothing to train on")
+        mx.eval(self._state)
         self._steps_taken += steps
         return {"loss": losses / rows} | ({"grad_norm": norms / steps} if settings.clip_norm else {})
 

@@ -16,7 +16,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from msgspec import Meta, Struct
 
-from fedmlx.protocol.limits import WINDOW
+from fedmlx.protocol.limits import FIRST_WINDOW
 from fedmlx.protocol.packets import CHUNK, VERSION
 
 _DIGEST = 32
@@ -61,7 +61,7 @@ class Manifest(Struct, frozen=True):
         return -(-size // self.chunk_size)
 
 
-def chunk_digests(chunks: Iterable[bytes]) -> bytes:
+def chunk_digests(chunks: Iterable[bytes | memoryview]) -> bytes:
     return b"".join(hashlib.sha256(chunk).digest() for chunk in chunks)
 
 
@@ -73,7 +73,7 @@ def chunk_address(packet: bytes) -> bytes | None:
 class Source:
     """The sending side of a blob. `read(offset, length)` must always give the same content."""
 
-    def __init__(self, read: Callable[[int, int], bytes], size: int, chunk_size: int) -> None:
+    def __init__(self, read: Callable[[int, int], bytes | memoryview], size: int, chunk_size: int) -> None:
         self._read = read
         self._lists: list[bytes] = []
         digests = chunk_digests(read(offset, chunk_size) for offset in range(0, size, chunk_size))
@@ -87,7 +87,8 @@ class Source:
 
     @classmethod
     def of(cls, content: bytes, chunk_size: int) -> "Source":
-        return cls(lambda offset, length: content[offset : offset + length], len(content), chunk_size)
+        view = memoryview(content)
+        return cls(lambda offset, length: view[offset : offset + length], len(content), chunk_size)
 
     def packet(self, number: int) -> bytes:
         size, position = self.manifest.chunk_size, number - len(self._lists)
@@ -125,13 +126,13 @@ class Assembly:
     def complete(self) -> bool:
         return not self._missing
 
-    def wanted(self, *, again: bool = False) -> list[int]:
+    def wanted(self, window: int = FIRST_WINDOW, *, again: bool = False) -> list[int]:
         """The chunks to ask for now: more once half the window is free or, `again`, all that are overdue."""
         if again:
             self._asked.clear()
-        if len(self._asked) > WINDOW // 2:
+        if len(self._asked) > window // 2:
             return []
-        numbers = list(islice((n for n in self._missing if n not in self._asked), WINDOW - len(self._asked)))
+        numbers = list(islice((n for n in self._missing if n not in self._asked), window - len(self._asked)))
         self._asked.update(numbers)
         return numbers
 

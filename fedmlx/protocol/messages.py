@@ -52,6 +52,14 @@ class Release(Value, frozen=True):
     difference: Difference | None = None
 
 
+class Secrecy(Value, frozen=True):
+    """Under `[privacy]`: the client withholds its count and metrics and, given a multiplier, clips and adds noise."""
+
+    clip_norm: Annotated[float, Meta(gt=0)]
+    noise_multiplier: Annotated[float, Meta(ge=0)] = 0.0
+    stateless: bool = False  # nothing may carry over from one of its rounds to another
+
+
 class Assignment(Value, frozen=True):
     token: Token
     job: Job
@@ -60,6 +68,8 @@ class Assignment(Value, frozen=True):
     settings: dict[str, Any]
     model: Release
     broadcast: bool = False
+    secrecy: Secrecy | None = None
+    total: int | None = None  # rounds in the run
 
 
 class Verdict(Value, frozen=True):
@@ -117,7 +127,7 @@ class Update(Value, frozen=True):
 
     token: Token
     version: int
-    examples: int | float
+    examples: int | float | None  # None if it is withheld
     metrics: dict[str, float] = {}
     validation_examples: int | float = 0
     validation: dict[str, float] = {}

@@ -7,7 +7,7 @@ from fedmlx.protocol.messages import Update
 def objection(update: Update) -> str | None:
     if update.examples == 0:
         return "it has no examples to train on; check its data"
-    if not 0 < update.examples <= MAX_EXAMPLES:
+    if update.examples is not None and not 0 < update.examples <= MAX_EXAMPLES:
         return f"it claims {update.examples} examples; the count must be above 0 and at most {MAX_EXAMPLES:,}"
     if not 0 <= update.validation_examples <= MAX_EXAMPLES:
         return f"it claims {update.validation_examples} validation examples; the most is {MAX_EXAMPLES:,}"

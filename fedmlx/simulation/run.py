@@ -1,6 +1,7 @@
 """A whole federation in one process: the real coordinator and agents, over memory, in virtual time."""
 
 import asyncio
+import logging
 import os
 import tempfile
 import time
@@ -18,18 +19,21 @@ from fedmlx.client.home import Home
 from fedmlx.client.worker import Worker
 from fedmlx.concurrency import race
 from fedmlx.config import Config
+from fedmlx.config.rules import ROBUST_RULES
 from fedmlx.coordinator import membership
 from fedmlx.coordinator.api import Result, Run, checked, open_run
 from fedmlx.coordinator.events import Close, Commit, Effect
 from fedmlx.coordinator.folder import StateFolder
-from fedmlx.errors import FedmlxError
+from fedmlx.errors import FedmlxError, listing
 from fedmlx.learning.thread import compute, settle
 from fedmlx.protocol.invites import BrokerAccess
-from fedmlx.simulation import faults, shards
+from fedmlx.simulation import attacks, faults, shards
 from fedmlx.simulation.clock import VirtualLoop
 from fedmlx.simulation.training import SimulatedTraining, Workshop
 from fedmlx.task import TaskSource
 from fedmlx.text import client_name
+
+log = logging.getLogger(__name__)
 
 _REFUSALS_BEFORE_GIVING_UP = 3
 
@@ -56,7 +60,7 @@ async def simulate(
         >>> result.model(x), result.history[-1]["metrics"]
     """
     settings = checked(config)
-    if settings.rounds.total is None and settings.evaluation.patience is None:
+    if not (settings.rounds.total or settings.evaluation.patience or (settings.privacy and settings.privacy.epsilon)):
         raise FedmlxError('this simulation would never return; give its config a {"rounds": {"total": N}}')
     if not isinstance(shards, Mapping | None):
         raise FedmlxError(f"shards is a {type(shards).__name__}; it must be a dict from each client's name to its data")
@@ -105,25 +109,34 @@ async def _federate(
 
 
 async def _with_fleet(run: Run, data: Mapping[str, Any], homes: Path, executor: Executor | None) -> Result:
-    rounds, task = run.config.rounds, run.ledger.model.task
-    key, needed = ("start_with", rounds.start_with) if rounds.start_with else ("min_clients", rounds.min_clients)
-    if len(data) < needed:
-        raise FedmlxError(f"rounds.{key} is {needed}, but the simulation has only {len(data)} clients")
+    config, task = run.ledger.config, run.ledger.model.task
+    rounds, aggregation = config.rounds, config.aggregation
+    needs = {"rounds.start_with": rounds.start_with or 0, "rounds.min_clients": rounds.min_clients}
+    if aggregation.mode == "buffered" and aggregation.rule in tuple(ROBUST_RULES):  # which gives each client one place
+        needs["aggregation.buffer"] = aggregation.buffer
+    for key, needed in needs.items():
+        if len(data) < needed:
+            raise FedmlxError(f"{key} is {needed}, but the simulation has only {len(data)} clients")
     # Every client takes part from round 1, whatever the order in which they happen to join.
-    config = replace(run.config, rounds=replace(rounds, start_with=rounds.start_with or len(data)))
+    run.ledger.control.config = replace(config, rounds=replace(rounds, start_with=rounds.start_with or len(data)))
     broker, keep_model = faults.faulty_broker(config), config.server.compression != "none"
     workshop = Workshop(task, config, run.store.folder.base.read_bytes(), run.ledger.model.layout, executor)
     invite = await membership.invite(run.store, BrokerAccess("memory"), len(data), 10**9)
-    workers = []
+    workers, trainings = [], {}
     for name, shard in sorted(data.items()):
         home, link = Home(homes / name, durable=False), broker.link()
         files.private_folder(home.outbox)
-        training = SimulatedTraining(workshop, link, name, shard)
+        training = trainings[name] = SimulatedTraining(workshop, link, name, shard)
         workers.append(
             Worker(
                 home, home.card(invite, name), link, training, hardware="simulated", strict=True, keep_model=keep_model
             )
         )
+    if hostile := attacks.hostile(config, data):
+        attack = await compute(attacks.attack, config.simulation.attack, (each.data() for each in trainings.values()))
+        log.info("hostile, by %s: %s", config.simulation.attack, listing(hostile, 30))
+        for name in hostile:
+            trainings[name].attack = attack
     refused: Counter[str] = Counter()
 
     def give_up_if_stuck(effect: Effect) -> None:
@@ -138,6 +151,6 @@ async def _with_fleet(run: Run, data: Mapping[str, Any], homes: Path, executor: 
                     f"{effect.ticket.client}'s is refused: {effect.reason}"
                 )
 
-    async with run.daemon(broker.link(), config, give_up_if_stuck) as daemon:
+    async with run.daemon(broker.link(), give_up_if_stuck) as daemon:
         await race(daemon.run(stay=False), *(worker.run(stay=True) for worker in workers))
     return await run.result()

@@ -17,6 +17,7 @@ from fedmlx.learning import data as datasets
 from fedmlx.learning import thread
 from fedmlx.learning.learner import Learner, Product, Work
 from fedmlx.simulation import remote
+from fedmlx.simulation.attacks import Attack
 from fedmlx.simulation.clock import VirtualLoop
 from fedmlx.simulation.shards import Rows
 from fedmlx.task import Task
@@ -56,13 +57,16 @@ class SimulatedTraining(Training):
     def __init__(self, workshop: Workshop, link: MemoryLink, name: str, data: Any) -> None:
         super().__init__(workshop.task, data, name, workshop.learners)
         self._workshop, self._settings, self._link = workshop, workshop.config.simulation, link
+        self.attack = Attack()
         self._rng = random.Random(f"client {workshop.config.seed} {name}")
         typical = self._settings.train_seconds or float(self._settings.speed_spread > 0)
         self._seconds = typical * self._rng.lognormvariate(0, self._settings.speed_spread)
 
+    def data(self) -> Any:
+        return datasets.load(self._workshop.task, self._given.taken() if isinstance(self._given, Rows) else self._given)
+
     def load(self) -> tuple[Any, Any]:
-        given = self._given.taken() if isinstance(self._given, Rows) else self._given
-        return self._split(datasets.load(self._workshop.task, given))
+        return self._split(self.attack.on_data(self.data()))
 
     def _hold(self) -> None:
         """Nothing, so that a fleet of any size fits in memory."""
@@ -71,7 +75,10 @@ class SimulatedTraining(Training):
         parts: tuple[Any, Any] = self._workshop.loaded(self)
         return parts
 
-    async def _run(self, work: Callable[[], Work]) -> Product:
+    async def _run(self, honest: Callable[[], Work], /) -> Product:
+        def work() -> Work:
+            return self.attack.on_work(honest())
+
         loop, executor = asyncio.get_running_loop(), self._workshop.executor
         assert isinstance(loop, VirtualLoop)
         if self._rng.random() < self._settings.dropout:
@@ -81,7 +88,7 @@ class SimulatedTraining(Training):
         try:
             await asyncio.sleep(self._seconds)
             future = future or thread.executor.submit(lambda: self._learner.perform(work()))
-            return await loop.when_idle(future)
+            return self.attack.on_product(await loop.when_idle(future))
         finally:
             if future:
                 future.cancel()

@@ -33,7 +33,17 @@ class Login(BaseAuthPlugin):
         return matches and session.username == self._get_config_option("username")
 
 
+class _Unprinted(bytes):
+    """amqtt formats each payload for a debug line even when none is logged, which costs more than delivering it."""
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} bytes>"
+
+
 class _Broker(Broker):
+    async def _broadcast_message(self, session: Any, topic: Any, data: Any, force_qos: int | None = None) -> None:
+        await super()._broadcast_message(session, topic, _Unprinted(data or b""), force_qos)
+
     async def retain_message(self, *args: Any, **kwargs: Any) -> None:
         """fedmlx retains nothing, so whatever asks to be retained is junk that would be kept for ever."""
 
@@ -98,7 +108,7 @@ async def embedded_broker(
         }
     )
     connections: dict[asyncio.Task[None], asyncio.WriteTransport] = {}
-    backlog = max(2 * UPLOADS * WINDOW * chunk_size, 2 * MAX_PACKET)  # twice the most that a healthy peer has asked for
+    backlog = UPLOADS * WINDOW * chunk_size + 2 * MAX_PACKET  # more than a healthy peer has asked for
 
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         source = _Reader(reader, writer.transport, silence)

@@ -5,9 +5,11 @@ from collections import deque
 from enum import Enum
 from typing import Protocol
 
+from fedmlx.protocol import packets
 from fedmlx.protocol.limits import MAX_PACKET
 
 _INBOX_BYTES = 64 * 2**20
+_CROWDED = 4 * 2**20
 _PACKET_COST = 1024  # so that a flood of tiny packets is bounded too
 
 
@@ -22,7 +24,17 @@ class Inbox:
     def __init__(self) -> None:
         self._items: deque[bytes | Status] = deque()
         self._bytes = 0
-        self._filled = asyncio.Event()
+        self._filled, self._emptied = asyncio.Event(), asyncio.Event()
+
+    @property
+    def crowded(self) -> bool:
+        """Whether a link that can leave packets at the broker should, until there is `room`."""
+        return self._bytes > _CROWDED
+
+    async def room(self) -> None:
+        while self.crowded:
+            self._emptied.clear()
+            await self._emptied.wait()
 
     def put(self, item: bytes | Status) -> None:
         if isinstance(item, bytes):
@@ -36,9 +48,21 @@ class Inbox:
         while not self._items:
             self._filled.clear()
             await self._filled.wait()
+        return self._pop()
+
+    def further_chunks(self) -> list[bytes]:
+        """Take the chunks that are next in line, so that they can be worked on together."""
+        chunks = []
+        while self._items and isinstance(item := self._items[0], bytes) and packets.kind(item) == packets.CHUNK:
+            chunks.append(item)
+            self._pop()
+        return chunks
+
+    def _pop(self) -> bytes | Status:
         item = self._items.popleft()
         if isinstance(item, bytes):
             self._bytes -= len(item) + _PACKET_COST
+        self._emptied.set()
         return item
 
 

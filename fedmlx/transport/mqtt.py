@@ -11,17 +11,15 @@ import random
 import secrets
 import socket
 import ssl
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from typing import Any
 
 import aiomqtt
 from aiomqtt.exceptions import MqttConnectError
 
-from fedmlx.concurrency import race, within
+from fedmlx.concurrency import Tasks, race, within
 from fedmlx.config.addresses import dialled
 from fedmlx.errors import FedmlxError
 from fedmlx.protocol.invites import BrokerAccess
+from fedmlx.transport.connection import Connection
 from fedmlx.transport.link import Inbox, Status
 
 log = logging.getLogger(__name__)
@@ -46,10 +44,11 @@ class MqttLink:
         self.inbox = Inbox()
         self._access, self._address, self._probe = access, dialled(access.url), probe
         self._topics: set[str] = set()
-        self._outbox: asyncio.Queue[Callable[[aiomqtt.Client], Awaitable[object]]] = asyncio.Queue()
+        self._up: Connection | None = None
+        self._calls = Tasks()
         self._echoes: asyncio.Queue[int] = asyncio.Queue()
         self._failed_probes = 0
-        self._up = self._ever_up = self._complained = False
+        self._ever_up = self._complained = False
         try:
             self._tls = ssl.create_default_context(cadata=access.ca) if self._address.tls else None
         except (ssl.SSLError, ValueError, TypeError):
@@ -57,21 +56,22 @@ class MqttLink:
 
     def subscribe(self, topic: str) -> None:
         self._topics.add(topic)
-        self._queue(lambda client: self._subscribe(client, topic))
+        if self._up:
+            self._calls.spawn(self._subscribe(self._up, topic))
 
     def unsubscribe(self, topic: str) -> None:
         self._topics.discard(topic)
-        self._queue(lambda client: client.unsubscribe(topic))
+        if self._up:
+            self._calls.spawn(self._up.unsubscribe(topic))
 
     def publish(self, topic: str, packet: bytes) -> None:
-        self._queue(lambda client: client.publish(topic, packet))
+        if self._up:  # a turn later, like the calls above, so that all keep their order
+            asyncio.get_running_loop().call_soon(self._up.send, topic, packet)
 
     async def flush(self) -> None:
-        await self._outbox.join()
-
-    def _queue(self, call: Callable[[aiomqtt.Client], Awaitable[object]]) -> None:
+        await asyncio.sleep(0)
         if self._up:
-            self._outbox.put_nowait(call)
+            await self._up.drained()
 
     async def run(self, will: tuple[str, bytes] | None = None) -> None:
         """A broker that refuses us from the start is an error. One that served before may be mended, so we wait."""
@@ -117,38 +117,17 @@ class MqttLink:
 
     def _go_down(self) -> None:
         if self._up:
-            self._up = False
+            self._up = None
             self.inbox.put(Status.DOWN)
-        while not self._outbox.empty():
-            self._outbox.get_nowait()
-            self._outbox.task_done()
 
     async def _connection(self, will: tuple[str, bytes] | None) -> None:
-        client = self._client(will)
-        await client.__aenter__()
-        try:
-            # A slow link is no failure: the keep-alive finds a dead one.
-            client.timeout = math.inf
-            client.pending_calls_threshold = 2**16
-            await race(self._until_lost(client), self._serve(client))
-        finally:
-            client.timeout = 1
-            with suppress(aiomqtt.MqttError):
-                await client.__aexit__(None, None, None)
-            # If the broker hung up just as we did, aiomqtt leaves an error unread, which asyncio would print.
-            client._disconnected.add_done_callback(lambda future: future.cancelled() or future.exception())
+        client, self._calls = self._client(will), Tasks()
+        async with client.opened():
+            await race(client.until_lost(), client.read(self._arrived, self.inbox.room), self._serve(client))
 
-    def _client(self, will: tuple[str, bytes] | None) -> aiomqtt.Client:
-        arrived = self._arrived
-
-        class Handover(asyncio.Queue[aiomqtt.Message]):
-            """Takes the place of aiomqtt's queue, which can be bounded in packets but not in bytes."""
-
-            def put_nowait(self, item: aiomqtt.Message) -> None:
-                arrived(item.topic.value, item.payload)
-
+    def _client(self, will: tuple[str, bytes] | None) -> Connection:
         websockets = self._address.scheme.startswith("ws")
-        return aiomqtt.Client(
+        return Connection(
             self._address.host,
             self._address.port,
             username=self._access.username,
@@ -163,21 +142,17 @@ class MqttLink:
             keepalive=KEEP_ALIVE,
             timeout=_TIMEOUT,
             socket_options=[(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)],
-            queue_type=Handover,
             logger=_library_log,
         )
 
-    def _arrived(self, topic: str, packet: Any) -> None:
+    def _arrived(self, topic: str, packet: bytes) -> bool:
         if self._probe and topic == self._probe[0]:
             self._echoes.put_nowait(len(packet))
         else:
-            self.inbox.put(bytes(packet))
+            self.inbox.put(packet)
+        return not self.inbox.crowded
 
-    @staticmethod
-    async def _until_lost(client: aiomqtt.Client) -> None:
-        await anext(client.messages)  # yields nothing, as packets are handed over, but raises when the link breaks
-
-    async def _serve(self, client: aiomqtt.Client) -> None:
+    async def _serve(self, client: Connection) -> None:
         if self._probe:
             await self._check_packet_size(client, *self._probe)
             self._probe = None
@@ -189,27 +164,22 @@ class MqttLink:
         if self._complained:
             log.info("reached the broker")
             self._complained = False
-        self._up = self._ever_up = True
+        self._up, self._ever_up = client, True
         self.inbox.put(Status.UP)
-        while True:
-            call = await self._outbox.get()
-            try:
-                await call(client)
-            finally:
-                self._outbox.task_done()
+        await self._calls.run()
 
     @staticmethod
-    async def _subscribe(client: aiomqtt.Client, topic: str) -> None:
+    async def _subscribe(client: Connection, topic: str) -> None:
         if any(getattr(code, "is_failure", False) for code in await client.subscribe(topic)):
             raise _Misfit(f"refused a subscription to {topic}; its access rules must allow fedmlx/#")
 
-    async def _check_packet_size(self, client: aiomqtt.Client, topic: str, size: int) -> None:
+    async def _check_packet_size(self, client: Connection, topic: str, size: int) -> None:
         """Brokers drop an oversized packet or hang up, without a word. So echo one, between two small ones."""
 
         async def echo(*sizes: int) -> list[int]:
             self._echoes = asyncio.Queue()
             for length in sizes:
-                await client.publish(topic, bytes(length))
+                client.send(topic, bytes(length))
             heard = [await self._echoes.get()]
             while heard[-1] != sizes[-1]:
                 heard.append(await self._echoes.get())

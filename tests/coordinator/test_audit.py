@@ -216,23 +216,17 @@ async def test_a_record_that_is_signed_anew_breaks_the_chain_and_another_key_sig
 
 
 async def test_counts_may_be_withheld_before_a_commit_but_not_after_it(state):
-    nullable = "UPDATE sqlite_master SET sql = replace(sql, 'examples ANY NOT NULL', 'examples ANY')"
-    execute(state, f"PRAGMA writable_schema = 1; {nullable}")
-    with pytest.MonkeyPatch.context() as patch:
-        from fedmlx.coordinator import audit as module
-
-        patch.setattr(module, "MIGRATIONS", [m.replace("ANY NOT NULL", "ANY") for m in module.MIGRATIONS])
-        query(state, f"UPDATE updates SET examples = NULL, metrics = '{{}}' WHERE token = {HELD}")
-        assert not (await audit(state)).problems
-        async with open_store(StateFolder(state)) as store, store.writing() as db:
-            rows = [row for row in await assignments.undecided(db) if row["client"] == "a"]
-            version = await versions.append(
-                db, store.folder.identity, parent=8, kind="evaluate", number=5, checkpoint=7, span=(0, 0), updates=rows
-            )
-            await assignments.accept(db, [rows[0]["token"]], version.id, time.time())
-        assert not (await audit(state)).problems
-        query(state, f"UPDATE updates SET examples = NULL, metrics = '{{}}' WHERE token = {ROUND_2}")
-        assert [found.round for found in (await audit(state)).problems] == [2]
+    query(state, f"UPDATE updates SET examples = NULL, metrics = '{{}}' WHERE token = {HELD}")
+    assert not (await audit(state)).problems
+    async with open_store(StateFolder(state)) as store, store.writing() as db:
+        rows = [row for row in await db.run(assignments.UNDECIDED) if row["client"] == "a"]
+        version = await versions.append(
+            db, store.folder.identity, parent=8, kind="evaluate", number=5, checkpoint=7, span=(0, 0), updates=rows
+        )
+        await assignments.accept(db, [rows[0]["token"]], version.id, time.time())
+    assert not (await audit(state)).problems
+    query(state, f"UPDATE updates SET examples = NULL, metrics = '{{}}' WHERE token = {ROUND_2}")
+    assert [found.round for found in (await audit(state)).problems] == [2]
 
 
 async def test_statistics_buffers_and_a_last_validation_pass_also_after_a_rollback_to_the_start(tmp_path):

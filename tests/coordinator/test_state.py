@@ -10,10 +10,11 @@ import numpy as np
 import psutil
 import pytest
 
-from fedmlx import Coordinator, FedmlxError, Task, files, parameters, simulate
+from fedmlx import Coordinator, FedmlxError, Task, parameters, simulate
 from fedmlx.coordinator import reports, versions
 from fedmlx.coordinator.folder import StateFolder
 from fedmlx.coordinator.store import open_store
+from fedmlx.learning import tensors
 from tests.support import linear
 from tests.support.rig import query, rig, until, virtual
 
@@ -97,19 +98,18 @@ async def test_a_corrupt_checkpoint_is_named_and_the_round_before_is_whole(tmp_p
 @pytest.mark.parametrize("part", ["weights", "training"])
 @virtual
 async def test_a_failed_save_announces_nothing_and_loses_nothing(tmp_path, monkeypatch, part):
-    write = files.write
+    save = tensors.save
 
-    def full_disk(path, content, **options):
-        if path.name == f"000004-{part}.safetensors":
-            path.write_bytes(content[:10])
-            with files.writing(path):
-                raise OSError(errno.ENOSPC, "No space left on device")
-        write(path, content, **options)
+    def full_disk(file, *content):
+        if str(getattr(file, "name", "")).endswith(f"000004-{part}.safetensors"):
+            file.write(b"ten bytes.")
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save(file, *content)
 
     config = linear.config(5, ADAM, rounds={"start_with": 3})
     async with rig(tmp_path) as fleet:
         with monkeypatch.context() as patch:
-            patch.setattr(files, "write", full_disk)
+            patch.setattr(tensors, "save", full_disk)
             async with fleet.coordinator(config):
                 agents = [await fleet.agent(name) for name in "abc"]
                 with pytest.raises(FedmlxError, match="No space left on device"):

@@ -90,7 +90,7 @@ class Rig:
         settings = parse(config)
         async with open_run(self.task, settings, StateFolder(self.state, durable=False)) as self.run:
             self.link = self.broker.link()
-            async with self.run.daemon(self.link, settings) as self.daemon:
+            async with self.run.daemon(self.link) as self.daemon:
                 self.running = asyncio.create_task(self.daemon.run(stay))
                 self.topics = self.daemon._gateway.topics
                 try:
@@ -111,8 +111,9 @@ class Rig:
             SlowTraining(task or self.task, linear.SHARDS[name] if data is None else data, name),
         )
         training.seconds = seconds
-        running = self.spawn(Worker(home, card, link, training, hardware="test", output=output).run(stay))
-        running.link, running.training = link, training
+        worker = Worker(home, card, link, training, hardware="test", output=output)
+        running = self.spawn(worker.run(stay))
+        running.link, running.training, running.worker = link, training, worker
         return running
 
     async def puppet(self, name, invite=None):

@@ -1,0 +1,96 @@
+"""The privacy that each client has spent, and who can afford another round. docs/privacy.md gives the guarantee."""
+
+import asyncio
+import sqlite3
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from fedmlx.config import Config
+from fedmlx.coordinator.draws import Usage
+from fedmlx.coordinator.store import Transaction
+from fedmlx.errors import FedmlxError
+from fedmlx.learning import accounting
+from fedmlx.learning.accounting import Mechanism
+from fedmlx.protocol.messages import Secrecy
+
+_EVERYONE = ""  # where the draw is secret, a release costs every client, drawn or not
+_NEW_RUN = "or start a new run with another --state"
+
+
+async def open_budget(db: Transaction, config: Config) -> "Budget | None":
+    """A run is private from its first assignment to its last, in one way, or it is not private at all."""
+    privacy, before = config.privacy, await db.get("privacy")
+    way = privacy and (privacy.noise, privacy.sample_rate is not None)
+    if await db.one("SELECT 1 FROM assignments LIMIT 1") and way != (before and (before["noise"], before["sampled"])):
+        if before is None:
+            raise FedmlxError(f"this run has trained without [privacy], so no epsilon holds; leave it out, {_NEW_RUN}")
+        sampled = "a" if before["sampled"] else "no"
+        raise FedmlxError(
+            f'this run began under [privacy], with noise = "{before["noise"]}" and {sampled} sample_rate, and anything '
+            f"else would void its epsilon; put that back, {_NEW_RUN}"
+        )
+    if privacy is None:
+        await db.put("privacy", None)
+        return None
+    budget = await asyncio.to_thread(Budget, config, await db.run("SELECT * FROM spending"))
+    if not budget.epsilon and not budget.affords(Counter()):
+        raise FedmlxError(
+            f"one round at privacy.noise_multiplier = {privacy.noise_multiplier} already costs more than "
+            f"privacy.epsilon = {privacy.epsilon}; raise either"
+        )
+    await budget.charge(db, None)
+    return budget
+
+
+class Budget:
+    def __init__(self, config: Config, spending: Iterable[sqlite3.Row]) -> None:
+        assert config.privacy is not None
+        privacy = self._privacy = config.privacy
+        rate, times = privacy.sample_rate or 1.0, privacy.participations or config.rounds.total or 1
+        self.noise_multiplier = privacy.noise_multiplier or accounting.noise_multiplier(
+            privacy.epsilon or 0.0, privacy.delta, times, rate
+        )
+        self._mechanism = Mechanism(self.noise_multiplier, rate)
+        self._spent: defaultdict[str, Counter[Mechanism]] = defaultdict(Counter)
+        for client, multiplier, sample_rate, count in spending:
+            self._spent[client][Mechanism(multiplier, sample_rate)] = count
+        self.at_client = privacy.noise == "client"
+        self.secrecy = Secrecy(privacy.clip_norm, self.noise_multiplier if self.at_client else 0.0, rate < 1)
+        self.usage, self.epsilon = Usage(), 0.0
+        self._reckon(list(self._spent))
+
+    def affords(self, spent: Counter[Mechanism]) -> bool:
+        after = accounting.epsilon(spent + Counter([self._mechanism]), self._privacy.delta)
+        return self._privacy.epsilon is None or after <= self._privacy.epsilon
+
+    def _reckon(self, names: Iterable[str]) -> None:
+        for name in names:
+            spent = self._spent[name]
+            self.epsilon = max(self.epsilon, accounting.epsilon(spent, self._privacy.delta))
+            self.usage.times[name] = spent.total()
+            if not self.affords(spent):
+                self.usage.barred.add(name)
+
+    async def charge(self, db: Transaction, clients: Iterable[str] | None) -> None:
+        """Record a release that holds these clients' data, in the transaction that must precede it."""
+        privacy, sampled = self._privacy, self._privacy.sample_rate is not None
+        names = [] if clients is None else [_EVERYONE] if sampled else list(clients)
+        for name in names:
+            self._spent[name][self._mechanism] += 1
+        await asyncio.to_thread(self._reckon, names)
+        await db.each(
+            "INSERT INTO spending VALUES (?, ?, ?, 1) ON CONFLICT DO UPDATE SET times = times + 1",
+            [(name, *self._mechanism) for name in names],
+        )
+        terms = {"budget": privacy.epsilon, "delta": privacy.delta, "noise_multiplier": self.noise_multiplier}
+        way = {"clip_norm": privacy.clip_norm, "noise": privacy.noise, "sampled": sampled}
+        await db.put("privacy", {"epsilon": self.epsilon, **terms, **way})
+
+    async def exhausted(self, db: Transaction, version: int, fewest: int) -> bool:
+        """Whether too few members can afford the round that starts from `version`, those already in it included."""
+        barred = self.usage.barred
+        if not barred or _EVERYONE in barred:
+            return bool(barred)
+        members = {row[0] for row in await db.run("SELECT name FROM clients WHERE revoked IS NULL")}
+        asked = await db.run("SELECT client FROM assignments WHERE verdict IS NULL AND version = ?", version)
+        return len((members - barred) | {row[0] for row in asked}) < fewest

@@ -1,0 +1,34 @@
+"""Who is asked to train: by the run's seed or, under `[privacy]`, by the operating system's randomness."""
+
+import hashlib
+import random
+from collections.abc import Set
+from dataclasses import dataclass, field
+
+from fedmlx.config import Config
+
+_SYSTEM = random.SystemRandom()
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Under `[privacy]`, how often each client has been charged, and who cannot afford it again."""
+
+    times: dict[str, int] = field(default_factory=dict)
+    barred: set[str] = field(default_factory=set)
+
+
+def derive(*parts: object) -> int:
+    """A number below 2⁶³ that depends on `parts` alone, in any release on any machine."""
+    return int.from_bytes(hashlib.sha256("\0".join(map(str, parts)).encode()).digest()[:8]) >> 1
+
+
+def draw(config: Config, idle: Set[str], room: float, usage: Usage, number: int, attempt: int) -> list[str]:
+    """Up to `room` clients, in name order. With a sample rate, each is drawn on its own, however many that makes."""
+    if config.privacy is None:
+        ranked = sorted(idle, key=lambda client: derive("draw", config.seed, number, attempt, client))
+    elif rate := config.privacy.sample_rate:
+        return sorted(client for client in idle if _SYSTEM.random() < rate)
+    else:  # epsilon is that of the client who was asked most, so all take turns
+        ranked = sorted(idle, key=lambda client: (usage.times.get(client, 0), _SYSTEM.random()))
+    return sorted(ranked[: int(min(room, len(ranked)))])

@@ -1,0 +1,54 @@
+"""What the daemon does once a second, none of which lies on the path of a round."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+import msgspec
+
+from fedmlx import files
+from fedmlx.coordinator.desk import Desk
+from fedmlx.coordinator.refusals import Refusals
+from fedmlx.coordinator.rounds import Rounds
+from fedmlx.coordinator.store import Store
+from fedmlx.errors import listing
+
+log = logging.getLogger(__name__)
+
+_REMINDER = 300  # seconds
+
+
+class Housekeeping:
+    def __init__(self, store: Store, rounds: Rounds, desk: Desk, refusals: Refusals) -> None:
+        self._store, self._rounds, self._desk, self._refusals = store, rounds, desk, refusals
+        self._clock = asyncio.get_running_loop().time
+
+    async def run(self, look_for_commands: Callable[[], Awaitable[None]]) -> None:
+        said, said_at, seen = "", 0.0, None
+        while True:
+            await look_for_commands()
+            self._desk.probe()
+            await self.save()
+            waiting, now = self._waiting_for(), self._clock()
+            lasting, seen = seen == (self._rounds.stage, waiting), (self._rounds.stage, waiting)
+            if lasting and not self._desk.finished and (waiting != said or now > said_at + _REMINDER):
+                log.info("waiting for %s", waiting)
+                said, said_at = waiting, now
+            await asyncio.sleep(1)
+
+    async def save(self) -> None:
+        await self._refusals.save(self._store)
+        self.write_status()
+
+    def _waiting_for(self) -> str:
+        waiting, resting = self._rounds.waiting_for(self._clock()), self._desk.resting()
+        return waiting + (f"; resting: {listing(resting)}" if resting and self._rounds.between(self._clock()) else "")
+
+    def write_status(self) -> None:
+        live = {
+            "finished": self._desk.finished,
+            "paused": self._rounds.paused,
+            "waiting_for": self._waiting_for(),
+            "clients": self._desk.describe(),
+        }
+        files.write(self._store.folder.status, msgspec.json.encode(live), durable=False)

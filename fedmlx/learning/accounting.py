@@ -1,0 +1,65 @@
+"""What Gaussian releases cost in epsilon, by Google's dp-accounting."""
+
+import math
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from fedmlx.errors import FedmlxError
+
+
+class Mechanism(NamedTuple):
+    noise_multiplier: float
+    sample_rate: float = 1.0  # below 1 where the draw is secret
+
+
+def _library() -> Any:
+    try:
+        import dp_accounting  # type: ignore[import-untyped]
+    except ImportError:
+        raise FedmlxError('[privacy] needs an extra; in fedmlx\'s folder, run: pip install ".[privacy]"') from None
+    return dp_accounting
+
+
+def _accountant() -> Any:
+    """It rounds each step's loss up to a multiple of the interval, so its epsilon is never too small."""
+    return _library().pld.PLDAccountant(value_discretization_interval=1e-3)
+
+
+def _event(mechanism: Mechanism, times: int) -> Any:
+    dp = _library()
+    sampled = dp.PoissonSampledDpEvent(mechanism.sample_rate, dp.GaussianDpEvent(mechanism.noise_multiplier))
+    return dp.SelfComposedDpEvent(sampled, times)
+
+
+def epsilon(releases: Mapping[Mechanism, int], delta: float) -> float:
+    """Of all these releases together, each with the number of times that it was made."""
+    return _epsilon(tuple(sorted(releases.items())), delta)
+
+
+@lru_cache(4096)
+def _epsilon(releases: tuple[tuple[Mechanism, int], ...], delta: float) -> float:
+    if not releases:
+        return 0.0
+    if all(mechanism.sample_rate == 1 for mechanism, _ in releases):  # these compose exactly, to one Gaussian
+        precision = sum(times / mechanism.noise_multiplier**2 for mechanism, times in releases)
+        return float(_library().get_epsilon_gaussian(precision**-0.5, delta))
+    events = [_event(mechanism, times) for mechanism, times in releases]
+    return float(_accountant().compose(_library().ComposedDpEvent(events)).get_epsilon(delta))
+
+
+def noise_multiplier(target: float, delta: float, times: int, sample_rate: float) -> float:
+    """The least, to within 0.1%, with which `times` releases stay within `target`."""
+    dp = _library()
+    plain = float(dp.get_sigma_gaussian(target, delta)) * math.sqrt(times) * (1 + 1e-9)
+    if sample_rate == 1:
+        return plain
+    low, high = plain / 2, plain
+    while epsilon({Mechanism(low, sample_rate): times}, delta) <= target and low > 0.2:
+        low, high = low / 2, low
+    while high > 1.001 * low:
+        middle = math.sqrt(low * high)
+        low, high = (
+            (low, middle) if epsilon({Mechanism(middle, sample_rate): times}, delta) <= target else (middle, high)
+        )
+    return high

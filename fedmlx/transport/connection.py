@@ -1,0 +1,90 @@
+"""One aiomqtt connection, with a short way to the socket for packets.
+
+aiomqtt spends a task, an event and several turns of the loop on each packet, which costs more than encrypting it. So
+packets go through the paho client inside it, by paho's own interface for outside event loops. Connecting, subscribing,
+the keep-alive and errors remain aiomqtt's. This is the one file that knows its `_client` and `_disconnected`.
+"""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+
+import aiomqtt
+from paho.mqtt.client import MQTTMessage
+
+_AT_ONCE = 16  # packets that are read before anything else gets a turn
+
+
+class Connection(aiomqtt.Client):
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        self._loop, self._drained = asyncio.get_running_loop(), asyncio.Event()
+        self._drained.set()
+        self._arrivals: list[MQTTMessage] = []
+        await self.__aenter__()
+        try:
+            paho = self._client
+            paho.on_message, paho.on_publish = lambda client, _, message: self._arrivals.append(message), None
+            paho.on_socket_register_write = lambda *_: self._write_soon()
+            self.timeout = math.inf  # a slow link is no failure: the keep-alive finds a dead one
+            yield
+        finally:
+            self.timeout = 1
+            with suppress(aiomqtt.MqttError):
+                await self.__aexit__(None, None, None)
+            self._drained.set()
+            # If the broker hung up just as we did, aiomqtt leaves an error unread, which asyncio would print.
+            self._disconnected.add_done_callback(lambda future: future.cancelled() or future.exception())
+
+    async def until_lost(self) -> None:
+        await anext(self.messages)  # yields nothing, as packets go another way, but raises when the link breaks
+
+    def send(self, topic: str, packet: bytes) -> None:
+        self._client.publish(topic, packet)
+
+    async def drained(self) -> None:
+        await self._drained.wait()
+
+    def _write_soon(self) -> None:
+        self._drained.clear()
+        self._loop.call_soon(self._write)
+
+    def _write(self) -> None:
+        self._guarded(self._client.loop_write)
+        if (socket := self._client.socket()) and self._client.want_write():
+            self._loop.add_writer(socket.fileno(), self._write)  # aiomqtt removes it once paho has no more to write
+        else:
+            self._drained.set()
+
+    def _guarded(self, step: Callable[[], object]) -> None:
+        try:
+            step()
+        except Exception as error:
+            if not self._disconnected.done():
+                self._disconnected.set_exception(error)
+
+    async def read(self, arrived: Callable[[str, bytes], bool], room: Callable[[], Awaitable[object]]) -> None:
+        """Hand on packets until cancelled. Whenever `arrived` is false, leave the rest at the broker until `room`."""
+        full = asyncio.Event()
+
+        def readable() -> None:
+            for count in range(_AT_ONCE):
+                self._guarded(self._client.loop_read)
+                if len(self._arrivals) <= count:
+                    break
+            arrivals, self._arrivals = self._arrivals, []
+            if not all([arrived(message.topic, bytes(message.payload)) for message in arrivals]):  # noqa: C419
+                full.set()
+            elif (socket := self._client.socket()) and getattr(socket, "pending", int)():
+                self._loop.call_soon(readable)  # TLS has decrypted more, of which the socket no longer knows
+
+        while socket := self._client.socket():
+            self._loop.add_reader(socket.fileno(), readable)
+            readable()
+            await full.wait()
+            if socket := self._client.socket():
+                self._loop.remove_reader(socket.fileno())
+            await room()
+            full.clear()
+        await self.until_lost()
