@@ -1,0 +1,125 @@
+"""The dashboard's routes, all of which only read."""
+
+import asyncio
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+from aiohttp import hdrs, web
+from aiohttp.typedefs import Handler
+
+from fedmlx.coordinator import versions
+from fedmlx.coordinator.folder import StateFolder
+from fedmlx.dashboard import page, prometheus
+from fedmlx.dashboard.access import Door
+from fedmlx.dashboard.advice import Commands
+from fedmlx.dashboard.health import health
+from fedmlx.dashboard.snapshot import Reader
+from fedmlx.errors import FedmlxError
+
+STATIC = Path(__file__).with_name("static")
+
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+
+
+def application(state: Path, door: Door, command: Commands) -> web.Application:
+    reader, routes = Reader(state), web.RouteTableDef()
+
+    @routes.get("/")
+    async def index(request: web.Request) -> web.StreamResponse:
+        return web.FileResponse(STATIC / "index.html")
+
+    @routes.get("/page.json")
+    async def content(request: web.Request) -> web.StreamResponse:
+        try:
+            chosen = int(request.query["round"]) if "round" in request.query else None
+        except ValueError:
+            raise web.HTTPBadRequest(text="round must be a round's number\n") from None
+        async with reader.store() as store:
+            found = await page.content(
+                store, await reader.snapshot(store), command, request.query.get("seen", ""), chosen
+            )
+        response = web.Response(body=msgspec.json.encode(found), content_type="application/json")
+        response.enable_compression()
+        return response
+
+    @routes.get("/metrics")
+    async def metrics(request: web.Request) -> web.StreamResponse:
+        async with reader.store() as store:
+            body = prometheus.exposition(await reader.snapshot(store))
+        return web.Response(body=body, headers={hdrs.CONTENT_TYPE: "text/plain; version=0.0.4; charset=utf-8"})
+
+    @routes.get("/healthz")
+    async def healthz(request: web.Request) -> web.StreamResponse:
+        word = health(StateFolder(state))
+        return web.Response(text=f"{word}\n", status=200 if word == "ok" else 503)
+
+    @routes.get("/checkpoints/{round:[0-9]{1,13}}")
+    async def checkpoint(request: web.Request) -> web.StreamResponse:
+        async with reader.store() as store, store.reading() as db:
+            try:
+                version = await versions.choose(db, int(request.match_info["round"]))
+            except FedmlxError as error:
+                raise web.HTTPNotFound(text=f"{error}\n") from None
+        await asyncio.to_thread(version.check, store.folder)
+        name = {hdrs.CONTENT_DISPOSITION: f'attachment; filename="round-{version.round}-weights.safetensors"'}
+        return web.FileResponse(store.folder.weights(version.checkpoint), headers=name)
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.match_info.handler is not healthz:
+            door.check(request)
+        try:
+            return await handler(request)
+        except FedmlxError as error:
+            raise web.HTTPServiceUnavailable(text=f"{error}\n") from None
+
+    async def harden(request: web.Request, response: web.StreamResponse) -> None:
+        response.headers.update(_HEADERS)
+
+    app = web.Application(middlewares=[guard])
+    app.add_routes([*routes, web.static("/static", STATIC)])
+    app.on_response_prepare.append(harden)
+    return app
+
+
+async def serve(state: Path, door: Door, command: Commands) -> None:
+    """Until cancelled."""
+    runner = web.AppRunner(application(state, door, command), access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, door.listener).start()
+        await asyncio.Event().wait()
+    finally:
+        await runner.cleanup()
+
+
+@contextmanager
+def beside(state: Path, door: Door, command: Commands) -> Iterator[None]:
+    """Serve from a thread with its own loop, which neither holds up a coordinator's nor hangs with it."""
+    loop = asyncio.new_event_loop()
+    serving = loop.create_task(serve(state, door, command))
+
+    def run() -> None:
+        with suppress(asyncio.CancelledError):
+            loop.run_until_complete(serving)
+
+    thread = threading.Thread(target=run, name="dashboard")
+    thread.start()
+    try:
+        yield
+    finally:
+        loop.call_soon_threadsafe(serving.cancel)
+        thread.join()
+        loop.close()
+        door.listener.close()

@@ -1,0 +1,72 @@
+// The foot of the page: checkpoints, refusals and the log of control commands.
+
+import { byId, command, h, show, table } from "./dom.js";
+import { ago, bytes, count, figure } from "./format.js";
+
+const row = (...cells) => h("tr", cells);
+
+export function showRecords(run, rounds) {
+  checkpoints(run, rounds);
+  refusals(run);
+  changes(run);
+}
+
+function checkpoints({ checkpoints, trend, best_round: best, export: whole }, rounds) {
+  const file = ({ round, bytes: size }) => {
+    const value = rounds[round]?.metrics[trend.metric];
+    return h(
+      round === best ? "a.good" : "a",
+      { href: `checkpoints/${round}`, title: "Download" },
+      h("b", `Round ${count(round)}`),
+      value != null && h("small", `${trend.metric} ${figure(value)}`),
+      h("small", bytes(size), round === best ? " · the best" : !round && " · the start"),
+    );
+  };
+  show(
+    byId("checkpoints"),
+    h("h2", "Checkpoints"),
+    h(".files", checkpoints.toReversed().map(file)),
+    h("p.note", "A file holds the tensors that rounds change, and no frozen or personal ones. For the whole model:"),
+    command(whole),
+  );
+}
+
+function refusals({ refusals, clock }) {
+  const rows = refusals.map(({ client, reason, count: times, last }) =>
+    row(
+      h("td.prose", client == null ? h("i", "a stranger") : h("b", client), h("p", reason)),
+      h("td.number", count(times)),
+      h("td.number", ago(last, clock)),
+    ),
+  );
+  const heads = [h("th", "From, and why"), h("th.number", "Times"), h("th.number", "Last")];
+  show(
+    byId("refusals"),
+    h("h2", "Refusals"),
+    rows.length ? table(heads, rows) : h("p.note", "Nothing has been refused."),
+  );
+}
+
+/** Settings as `fedmlx set` takes them, whether they are nested in tables or not. */
+const spelt = (value, key) =>
+  value?.constructor === Object
+    ? Object.entries(value).flatMap(([name, inner]) => spelt(inner, key ? `${key}.${name}` : name))
+    : key
+      ? [`${key}=${JSON.stringify(value)}`]
+      : [value].flat();
+
+function changes({ changes, clock }) {
+  const rows = changes.map(({ kind, settings, requested, applied, round }) =>
+    row(
+      h("td.prose", h("b", kind), h("p", spelt(settings).join(" "))),
+      h("td.number", applied == null ? h("span.pill.warn", "pending") : count(round)),
+      h("td.number", ago(requested, clock)),
+    ),
+  );
+  byId("changes").hidden = !rows.length;
+  show(
+    byId("changes"),
+    h("h2", "Changes"),
+    table([h("th", "Command"), h("th.number", "Round"), h("th.number", "Asked")], rows),
+  );
+}

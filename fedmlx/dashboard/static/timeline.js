@@ -1,0 +1,119 @@
+// One round, with a lane for each client: the slowest by name, and in a large fleet the rest as thin lines.
+
+import { byId, h, percent, show } from "./dom.js";
+import { count, duration, plural, TIME_STEPS } from "./format.js";
+
+const NAMED = 10;
+const KINDS = ["fetching", "training", "uploading", "waiting", "not needed", "refused", "no word", "aggregating"];
+const WORKING = ["fetching", "training", "uploading"];
+
+export function showTimeline(run, chosen, choose) {
+  const { timeline } = run;
+  byId("timeline").hidden = !timeline;
+  if (!timeline) return;
+  const { round, open, started, finished } = timeline;
+  const length = finished - started;
+  const note = `${plural(timeline.attempts.length, "assignment")} · ${duration(length)}${open ? " so far" : ""}`;
+  show(byId("timeline-title"), `Round ${count(round)}`, h("small", ` ${note}`));
+  wire(round, chosen, open || (!run.running && round >= run.round), choose);
+
+  const clients = new Map(run.clients.map((client) => [client.name, client]));
+  const lanes = timeline.attempts.map((attempt) => laneOf(attempt, clients.get(attempt.client), timeline));
+  lanes.sort((a, b) => b.end - a.end || a.name.localeCompare(b.name));
+  const named = lanes.length > NAMED + 4 ? lanes.slice(0, NAMED) : lanes;
+  const rest = lanes.slice(named.length);
+  const end = Math.max(...lanes.map((lane) => lane.end));
+  const delivered = Math.max(...timeline.attempts.map((attempt) => attempt.received ?? started));
+  // Where some never delivered, the record does not say when the waiting ended and the aggregating began.
+  const own = !open &&
+    end === delivered &&
+    end < finished && { name: "coordinator", spans: [["aggregating", end, finished]] };
+
+  const share = (moment) => (Math.max(started, Math.min(finished, moment)) - started) / length;
+  const track = ({ name, spans, reason }) =>
+    h(
+      ".track",
+      { title: [name, ...spans.map(([kind, from, to]) => `${kind} ${duration(to - from)}`), reason].join("\n").trim() },
+      spans.map(([kind, from, to, going]) =>
+        h(`.${css(kind)}${going ? ".going" : ""}`, {
+          style: `left:${percent(share(from))};width:${percent(share(to) - share(from))}`,
+        }),
+      ),
+    );
+  const lane = (name, middle, note) => h(".lane", h("span", { title: name }, name), middle, h("span", note));
+  const used = new Set([...lanes, own].flatMap((row) => row.spans ?? []).map(([kind]) => kind));
+  show(
+    byId("lanes"),
+    named.map((row) => lane(row.name, track(row), row.note)),
+    rest.length > 0 &&
+      lane(
+        `${count(rest.length)} others`,
+        h(
+          ".crowd",
+          { style: `--lane:${Math.min(4, Math.max(1, Math.floor(160 / rest.length)))}px` },
+          thinned(rest).map(track),
+        ),
+        null,
+      ),
+    own && lane(own.name, track(own), duration(finished - end)),
+    lane(
+      "",
+      h(
+        ".ruler",
+        ticks(length).map((at) => h("span", { style: `left:${percent(at / length)}` }, duration(at))),
+      ),
+      null,
+    ),
+    h(
+      ".legend",
+      KINDS.filter((kind) => used.has(kind)).map((kind) => h(`span.key.${css(kind)}`, kind)),
+    ),
+  );
+}
+
+const css = (kind) => kind.replace(" ", "-");
+
+/** No more lanes than there are pixels for. They are sorted, so the shape stays. */
+const thinned = (lanes) => lanes.filter((_, index) => index % Math.ceil(lanes.length / 160) === 0);
+
+function laneOf({ client: name, assigned, began, offered, received, closed, verdict, reason }, client, { finished }) {
+  if (received != null) {
+    const after = [verdict === "refused" ? "refused" : "waiting", received, closed ?? finished];
+    const spans = [
+      ["fetching", assigned, began],
+      ["training", began, offered],
+      ["uploading", offered, received],
+      after,
+    ];
+    return {
+      name,
+      reason,
+      spans,
+      end: received,
+      note: verdict === "refused" ? verdict : duration(received - assigned),
+    };
+  }
+  if (verdict != null) {
+    const kind = verdict.replace("_", " ");
+    return { name, reason, spans: [[kind, assigned, closed]], end: closed, note: kind };
+  }
+  const { state, progress, seconds } = client;
+  const done = state === "training" && progress.done != null ? ` ${Math.round(100 * progress.done)}%` : "";
+  const working = WORKING.includes(state);
+  const spans = [[working ? state : "no word", assigned, finished, true]];
+  return { name, spans, end: finished + (working ? seconds : 0), note: state + done }; // the usually slow come first
+}
+
+function ticks(length) {
+  const step = TIME_STEPS.find((step) => length / step < (innerWidth < 640 ? 3 : 8));
+  return Array.from({ length: length / step + 0.97 }, (_, index) => index * step);
+}
+
+function wire(round, chosen, last, choose) {
+  Object.assign(byId("earlier"), { disabled: round <= 1, onclick: () => choose(round - 1) });
+  Object.assign(byId("later"), { disabled: last, onclick: () => choose(round + 1) });
+  Object.assign(byId("follow"), { disabled: chosen == null, onclick: () => choose(null) });
+  const input = byId("chosen");
+  input.onchange = () => choose(Number.isSafeInteger(input.valueAsNumber) ? input.valueAsNumber : null);
+  if (document.activeElement !== input) input.value = round;
+}
