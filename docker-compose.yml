@@ -1,4 +1,6 @@
 # `docker compose up` trains the `table` template on three CPU clients, over Mosquitto with a login.
+# The dashboard is at http://127.0.0.1:8470, and its password is
+# `docker compose exec coordinator cat /srv/state/dashboard.token`.
 # Containers cannot reach Metal: docs/deployment.md shows how Macs join this federation natively.
 
 x-fedmlx: &fedmlx
@@ -63,7 +65,21 @@ services:
 
   coordinator:
     <<: *fedmlx
-    command: [fedmlx, coordinator, /srv/federation, --state, /srv/state, --stay]
+    command:
+      - fedmlx
+      - coordinator
+      - /srv/federation
+      - --state=/srv/state
+      - --stay
+      - --dashboard=0.0.0.0:8470
+      - --dashboard-token-file=/srv/state/dashboard.token
+    ports:
+      - "127.0.0.1:8470:8470"
+    healthcheck:
+      test: [CMD, python, -c, "from urllib.request import urlopen; urlopen('http://127.0.0.1:8470/healthz')"]
+      interval: 10s
+      timeout: 5s
+      start_period: 2m
     environment:
       PYTHONPATH: /srv/task
     volumes: *federation

@@ -33,6 +33,8 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.13"
-      - run: brew install mosquitto docker-compose
+      - run: brew install mosquitto docker-compose prometheus
       - run: make demo
       - run: make test
+        env:
+          CHROME_BIN: /Applications/Google Chrome.app/Contents/MacOS/Google Chrome

@@ -39,7 +39,7 @@ class Commands:
 
 def learning(run: Snapshot) -> Finding:
     trend = run.past.trend
-    lately = f"{trend.metric} is about {figure(trend.now)} over the last {trend.window} rounds"
+    lately = f"{trend.metric} is about {figure(trend.now)} over the last {trend.window:,} rounds"
     match trend.verdict:
         case "improving":
             return Finding("good", "Yes", f"{lately}, from {figure(trend.before)} before them.")
@@ -63,7 +63,7 @@ def holdup(run: Snapshot) -> Finding:
         return Finding("plain", "A pause", "No round opens until the run is resumed.")
     if overdue := _overdue(run):
         usual = _usual(run)
-        detail = f"Round {len(past.rounds)} has waited {_span(run.now - overdue[0].assigned)}; a client usually takes"
+        detail = f"Round {len(past.rounds):,} has waited {_span(run.now - overdue[0].assigned)}; a client usually takes"
         return Finding("warn", listing([attempt.client for attempt in overdue], 2), f"{detail} {_span(usual or 0)}.")
     if _starved(run):
         return Finding("warn", "Nobody is training", f"Waiting for {run.status['waiting_for']}.")

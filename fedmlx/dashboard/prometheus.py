@@ -34,7 +34,7 @@ class _Run(Collector):
 
     def collect(self) -> Iterable[Metric]:
         run, past, status = self.run, self.run.past, self.run.status
-        last, privacy, states = past.recent[-1] if past.recent else None, status["privacy"] or {}, run.states
+        privacy, states = status["privacy"] or {}, run.states
         counts = dict.fromkeys(CLIENT_STATES, 0) | Counter(states.values())
         # Validation is pooled a round late or more, so each metric is the newest that there is of it.
         metrics = {n: math.nan if v is None else v for row in past.recent for n, v in row.metrics.items()}
@@ -46,9 +46,6 @@ class _Run(Collector):
             ),
             _gauge("round", "The last committed round.", status["round"]),
             _gauge("rounds_planned", "The setting rounds.total.", status["total"]),
-            _gauge("round_timestamp_seconds", "When the last round was committed.", last and last.finished),
-            _gauge("round_duration_seconds", "How long the last round took.", last and last.finished - last.started),
-            _gauge("round_updates", "The updates that went into the last round.", last and last.clients),
             _gauges("model_metric", "The newest value of each of the task's metrics.", "name", metrics),
             CounterMetricFamily("fedmlx_uploaded_bytes", "The size of all accepted updates.", past.traffic[0]),
             CounterMetricFamily("fedmlx_downloaded_bytes", "The model data sent to clients.", past.traffic[1]),
@@ -66,4 +63,10 @@ class _Run(Collector):
                 )
             ),
         ]
+        for last in past.recent[-1:]:
+            families += [
+                _gauge("round_timestamp_seconds", "When the last round was committed.", last.finished),
+                _gauge("round_duration_seconds", "How long the last round took.", last.finished - last.started),
+                _gauge("round_updates", "The updates that went into the last round.", last.clients),
+            ]
         return [family for family in families if family.samples]

@@ -9,17 +9,19 @@ import sys
 from graphlib import TopologicalSorter
 from pathlib import Path
 
+from tests.dashboard.viewing import get
 from tests.support.processes import ROOT, free_port, program
 
 
 def test_the_services_train_a_model_with_no_manual_step(tmp_path, processes):
     command = [program("docker-compose"), "--file", ROOT / "docker-compose.yml", "config", "--format", "json"]
     services = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["services"]
-    port, root = free_port(), tmp_path / "srv"
+    port, dashboard, root = free_port(), f"127.0.0.1:{free_port()}", tmp_path / "srv"
 
     def local(text):
         """What the containers' file system and network would provide."""
         text = text.replace("listener 1883", f"user {getpass.getuser()}\nlistener {port} 127.0.0.1")
+        text = text.replace("0.0.0.0:8470", dashboard).replace("127.0.0.1:8470", dashboard)
         return text.replace("/srv/", f"{root}/").replace("mosquitto:1883", f"127.0.0.1:{port}")
 
     for volume in (volume for service in services.values() for volume in service["volumes"]):
@@ -54,4 +56,12 @@ def test_the_services_train_a_model_with_no_manual_step(tmp_path, processes):
     history = processes.json("history", root / "federation", "--state", root / "state")
     assert [len(row["clients"]) for row in history] == [3] * 20 and history[-1]["metrics"]["auc"] > 0.75
     assert started["coordinator"].poll() is None and "u'fedmlx'" in started["mosquitto"].output
-    assert services["mosquitto"]["ports"][0]["host_ip"] == "127.0.0.1"
+    assert [port["host_ip"] for service in services.values() for port in service.get("ports", ())] == ["127.0.0.1"] * 2
+
+    token = (root / "state/dashboard.token").read_text()
+    assert "fedmlx_round 20.0" in get(f"http://{dashboard}/metrics", Authorization=f"Bearer {token}").text
+    kind, first, *rest = map(local, services["coordinator"]["healthcheck"]["test"])
+    check = [shutil.which(first, path=path), *rest]
+    assert kind == "CMD" and processes.spawn(check).wait() == 0
+    started["coordinator"].crash()
+    assert processes.spawn(check).wait() == 1

@@ -202,7 +202,7 @@ const LOG_TICKS = {
   filter: (_, ticks) => ticks,
   splits(_, __, low, high) {
     const [first, decades] = [Math.floor(Math.log10(low)), Math.log10(high / low)];
-    const heads = decades > 3 ? [1] : decades > 1 ? [1, 3] : [1, 1.5, 2, 3, 5, 7];
+    const heads = decades > 3 ? [1] : decades > 1.7 ? [1, 3] : [1, 2, 5];
     const powers = Array.from({ length: decades + 2 }, (_, n) => n).filter((n) => n % Math.ceil(decades / 5) === 0);
     return powers.flatMap((n) => heads.map((head) => head * 10 ** (first + n))).filter((v) => low <= v && v <= high);
   },

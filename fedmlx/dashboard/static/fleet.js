@@ -34,7 +34,7 @@ function columns(run) {
     {
       name: "Client",
       value: (c) => c.name,
-      cell: (c) => [h("b", c.name), h("small", { title: c.hardware }, c.hardware)],
+      cell: (c) => [h("b", { title: c.name }, c.name), h("small", { title: c.hardware }, c.hardware)],
     },
     run.running && { name: "State", value: (c) => c.state, cell: state },
     !run.simulated &&

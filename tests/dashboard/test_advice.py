@@ -1,0 +1,139 @@
+"""What the page says of a run, in each of the troubles that it can be in."""
+
+import os
+import shlex
+import time
+
+import pytest
+import typer
+
+from fedmlx.cli import app
+from tests.dashboard.viewing import content, serving
+from tests.support.rig import query
+
+
+def pace(state, **seconds):
+    """Rewrite the run so that it ended a minute ago, and each client took this long in every round."""
+    longest, end = max(seconds.values()), time.time() - 60
+    query(state, f"UPDATE versions SET finished = {end} - (6 - round) * {longest}")
+    query(state, f"UPDATE versions SET started = finished - {longest}")
+    query(state, f"UPDATE assignments SET assigned = {end} - (7 - round) * {longest}")
+    for name, own in seconds.items():
+        query(
+            state,
+            f"UPDATE updates SET received = assigned + {own} FROM assignments a "
+            f"WHERE a.token = updates.token AND client = '{name}'",
+        )
+
+
+def assign(state, name, ago, verdict="NULL", reason=""):
+    query(
+        state,
+        "INSERT INTO assignments (token, client, job, round, version, seed, settings, assigned, verdict, reason) "
+        f"SELECT '{name}', '{name}', 'train', 7, max(id), 0, '', {time.time() - ago}, {verdict}, '{reason}' FROM versions",
+    )
+
+
+def commands(page):
+    """Each one must be a command that there is, with arguments that it takes."""
+    lines = [step["command"] for step in page["steps"] if step["command"]]
+    for _, verb, *words in map(shlex.split, lines):
+        typer.main.get_command(app).commands[verb].make_context(verb, words)
+    return lines
+
+
+def test_an_even_fleet_that_is_learning_needs_nothing(state, url, alive):
+    pace(state, a=10, b=11, c=12)
+    page = content(url)
+    assert [page[key]["title"] for key in ("learning", "holdup")] == ["Yes", "Nobody"]
+    assert [step["title"] for step in page["steps"]] == ["Nothing"]
+
+
+def test_the_client_that_every_round_waits_for_is_named_with_a_timeout_that_spares_the_others(state, url, alive):
+    pace(state, a=10, b=90, c=12)
+    page = content(url)
+    assert page["holdup"]["title"] == "b" and "6 of the last 6 rounds. It takes 90" in page["holdup"]["detail"]
+    assert commands(page) == ["fedmlx set 'my run' rounds.timeout=18"]
+    assert [client["name"] for client in page["clients"] if client["flagged"]] == ["b"]
+
+
+def test_a_client_whose_timeout_every_round_waits_out_is_named(state, url, alive):
+    pace(state, a=10, b=12, c=90)
+    query(state, "DELETE FROM updates WHERE token IN (SELECT token FROM assignments WHERE client = 'c')")
+    query(
+        state,
+        "UPDATE assignments SET verdict = 'not_needed', committed = NULL, closed = assigned + 90 WHERE client = 'c'",
+    )
+    page = content(url)
+    assert page["holdup"]["title"] == "c" and [client["missed"] for client in page["clients"]] == [0, 0, 6]
+
+
+def test_nobody_holds_up_buffered_rounds(simulate, tmp_path):
+    history = simulate(tmp_path, 12, aggregation={"mode": "buffered", "buffer": 2}).history
+    assert any(client["staleness"] for row in history for client in row["clients"])
+    with serving(tmp_path) as url:
+        assert "buffered" in content(url)["holdup"]["detail"]
+
+
+def test_work_that_takes_far_longer_than_usual_is_named_unless_its_client_is_resting(state, url, alive):
+    pace(state, a=10, b=11, c=12)
+    assign(state, "a", 55)
+    assign(state, "b", 5)
+    assert content(url)["holdup"]["title"] == "a"
+    alive(a={"activity": "resting", "resting": "on battery"})
+    page = content(url)
+    assert page["holdup"]["title"] == "Nobody" and page["clients"][0]["state"] == "resting"
+
+
+@pytest.mark.parametrize(
+    ("status", "title", "lines"),
+    [
+        (
+            {"waiting_for": "1 more client (1 online; 0 updates held)"},
+            "Bring clients online",
+            ["fedmlx invite 'my run'"],
+        ),
+        ({"waiting_for": "the broker"}, "Check the broker", []),
+        ({"paused": True}, "Resume when you are ready", ["fedmlx resume 'my run'"]),
+    ],
+)
+def test_a_run_that_stands_still_says_why(state, url, alive, status, title, lines):
+    pace(state, a=10, b=11, c=12)
+    alive(**status)
+    page = content(url)
+    assert (page["steps"][0]["title"], commands(page)) == (title, lines)
+
+
+def test_a_stuck_coordinator_and_a_stopped_one_come_before_all_else(state, url, alive):
+    pace(state, a=10, b=90, c=12)
+    os.utime(state / "status.json", (0, time.time() - 60))
+    assert content(url)["steps"][0]["title"] == "Check the coordinator"
+    alive.stop()
+    page = content(url)
+    assert page["condition"] == "stopped" and commands(page)[0] == "fedmlx coordinator 'my run'"
+
+
+@pytest.mark.parametrize("oddity", ["norm = 40", "angle = 170"])
+def test_the_client_with_odd_updates_is_pointed_out_until_it_is_revoked(state, url, alive, oddity):
+    pace(state, a=10, b=11, c=12)
+    query(state, "UPDATE updates SET norm = 1, angle = 30")
+    query(state, f"UPDATE updates SET {oddity} WHERE token IN (SELECT token FROM assignments WHERE client = 'c')")
+    assert commands(content(url)) == ["fedmlx revoke 'my run' c"]
+    query(state, "UPDATE clients SET revoked = 1 WHERE name = 'c'")
+    assert commands(content(url)) == []
+
+
+def test_a_refusal_in_this_round_is_given_with_its_reason(state, url, alive):
+    pace(state, a=10, b=11, c=12)
+    assign(state, "b", 3, "'refused'", "its update holds NaN")
+    [step] = content(url)["steps"]
+    assert step["title"] == "Mend b" and step["detail"].endswith("its update holds NaN")
+
+
+def test_a_diverged_run_is_pointed_back_to_its_best_round(state, url, alive, result):
+    pace(state, a=10, b=11, c=12)
+    query(state, """UPDATE checkpoints SET metrics = '{"loss": null}' WHERE id = 7""")
+    best = min(result.history[3:5], key=lambda row: row["metrics"]["loss"])["round"]
+    page = content(url)
+    assert page["learning"]["title"] == "No, it has diverged"
+    assert commands(page) == [f"fedmlx rollback 'my run' --round {best}"]
