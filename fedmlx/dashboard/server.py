@@ -1,6 +1,7 @@
 """The dashboard's routes, all of which only read."""
 
 import asyncio
+import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 from aiohttp import hdrs, web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from fedmlx.coordinator import versions
@@ -18,6 +20,10 @@ from fedmlx.dashboard.advice import Commands
 from fedmlx.dashboard.health import health
 from fedmlx.dashboard.snapshot import Reader
 from fedmlx.errors import FedmlxError
+
+log = logging.getLogger(__name__)
+# Whoever sends a malformed request is told so. It is no news to the operator, and strangers could fill the log with it.
+log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)))
 
 STATIC = Path(__file__).with_name("static")
 
@@ -95,7 +101,7 @@ def application(state: Path, door: Door, command: Commands) -> web.Application:
 
 async def serve(state: Path, door: Door, command: Commands) -> None:
     """Until cancelled."""
-    runner = web.AppRunner(application(state, door, command), access_log=None, shutdown_timeout=1)
+    runner = web.AppRunner(application(state, door, command), logger=log, access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:
         await web.SockSite(runner, door.listener).start()

@@ -43,6 +43,6 @@ def _judged(metric: str, sign: int, values: list[float]) -> Trend:
     best = max(earlier, key=lambda value: sign * value)
     if sign * (now - earlier[0]) > max(noise, _GAIN * abs(earlier[0])):
         return Trend("improving", metric, values[-1], earlier[0], now, window)
-    if sign * (best - now) > max(noise, _LOSS * abs(best)):
+    if sign * (best - now) > max(2 * noise, _LOSS * abs(best)):  # the best of several is lucky too
         return Trend("worsening", metric, values[-1], best, now, window)
     return Trend("flat", metric, values[-1], earlier[0], now, window)

@@ -3,6 +3,7 @@ import json
 import shutil
 from contextlib import ExitStack
 
+import numpy as np
 import pytest
 
 import fedmlx
@@ -17,7 +18,7 @@ def simulate():
 
     def run(state, total, **tables):
         timing = {"train_seconds": 10, "speed_spread": 1, "message_delay": 0.1}
-        evaluation = {"data": linear.SHARDS["a"], "validation": 0.3}
+        evaluation = {"data": tuple(map(np.vstack, zip(*linear.SHARDS.values(), strict=True))), "validation": 0.3}
         usual = {
             "simulation": timing,
             "evaluation": evaluation,
@@ -55,7 +56,7 @@ def url(state):
 
 @pytest.fixture
 def alive(state):
-    """Holds the folder as a real coordinator does. `alive(name=...)` writes its status, with idle clients by default."""
+    """Holds the folder as a real coordinator does. `alive(name=...)` writes its status; clients are idle by default."""
     folder = StateFolder(state)
 
     def write(waiting_for="updates from a", paused=False, **clients):

@@ -30,7 +30,8 @@ def assign(state, name, ago, verdict="NULL", reason=""):
     query(
         state,
         "INSERT INTO assignments (token, client, job, round, version, seed, settings, assigned, verdict, reason) "
-        f"SELECT '{name}', '{name}', 'train', 7, max(id), 0, '', {time.time() - ago}, {verdict}, '{reason}' FROM versions",
+        f"SELECT '{name}', '{name}', 'train', 7, max(id), 0, '', {time.time() - ago}, {verdict}, '{reason}' "
+        "FROM versions",
     )
 
 

@@ -94,6 +94,9 @@ def test_a_phone_with_the_token_browses_rounds_and_a_large_fleet_and_follows_a_r
     query(state, f"INSERT INTO refusals VALUES ('', '{MARKUP}', 3, 0)")
     settings = json.dumps({"server": {"learning_rate": 0.5}})
     query(state, f"INSERT INTO changes VALUES (1, 'set', '{settings}', 0, 1, 3)")
+    for number, value in enumerate((1.7e308, -1.7e308, 5e-324, None, 0), 2):
+        odd = json.dumps({"wild": value, "constructor": 1e25, "tiny": 5e-324 * number, "steady": 1 + number * 1e-15})
+        query(state, f"UPDATE checkpoints SET metrics = '{odd}' WHERE id = {number}")
     (tmp_path / "token").write_text("a-token-of-ones-own\n")
     phone = {"viewport": {"width": 360, "height": 700}, "color_scheme": "dark"}
     login = {"username": "anyone", "password": "a-token-of-ones-own"}

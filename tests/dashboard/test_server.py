@@ -1,5 +1,6 @@
 import base64
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -13,13 +14,13 @@ import safetensors.numpy
 from prometheus_client.parser import text_string_to_metric_families
 
 from fedmlx.cli.options import with_store
-from fedmlx.coordinator import versions
+from fedmlx.coordinator import reports, versions
 from fedmlx.coordinator.folder import StateFolder
 from fedmlx.dashboard.access import open_door
 from fedmlx.errors import FedmlxError
 from tests.dashboard.viewing import content, get, serving
 from tests.support import linear
-from tests.support.processes import eventually, program
+from tests.support.processes import ROOT, eventually, program
 from tests.support.rig import query
 
 GUARDED = ("", "page.json", "metrics", "checkpoints/6", "static/app.js")
@@ -109,6 +110,16 @@ def test_the_metrics_pass_promtool_and_agree_with_the_history(state, url, alive,
     assert (found["condition", "running"], found["client_online", "c"], found["client_updates", "a"]) == (1, 0, 6)
 
 
+def test_the_manual_names_every_metric(url, alive, monkeypatch):
+    async def private(store, status=reports.status):
+        return await status(store) | {"privacy": {"epsilon": 2.5, "budget": 8.0}}
+
+    monkeypatch.setattr(reports, "status", private)
+    served = set(re.findall(r"^(fedmlx_\w+)", text := get(f"{url}metrics").text, re.M))
+    assert served == set(re.findall(r"`(fedmlx_\w+)", (ROOT / "docs/dashboard.md").read_text()))
+    assert "fedmlx_privacy_epsilon 2.5" in text
+
+
 def test_healthz_tells_a_live_coordinator_from_one_that_is_stuck_starting_or_stopped(state, url, alive):
     def health():
         answer = get(f"{url}healthz")
@@ -178,11 +189,13 @@ def test_the_command_shows_the_newest_simulation_where_there_is_no_run_and_needs
     (tmp_path / "simulations").mkdir()
     state.rename(tmp_path / "simulations/20260102-000000-x")
     StateFolder(tmp_path / "simulations/20260101-000000-x").create()
-    script = "import sys; sys.modules['mlx'] = None; from fedmlx.cli import main; assert 'aiohttp' not in sys.modules; main()"
+    script = "import sys; sys.modules['mlx'] = None; from fedmlx.cli import dashboard, coordinating, main\n"
+        "assert 'aiohttp' not in sys.modules; main()"
     running = processes.spawn([sys.executable, "-c", script, "dashboard", ".", "--listen", "127.0.0.1:0"])
     eventually(lambda: "http://" in running.output or running.poll() is not None)
     page = content(running.output.split()[-1])
     assert (page["round"], page["condition"], page["simulated"]) == (6, "finished", True)
     assert page["export"] == "fedmlx export . model.safetensors --state simulations/20260102-000000-x"
+    assert get(running.output.split()[-1], Cookie="x" * 9000).status == 400  # and is not logged with a traceback
     running.terminate()
     running.succeeds()

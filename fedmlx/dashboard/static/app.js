@@ -31,7 +31,7 @@ async function ask() {
     notice("warn", await response.text());
   } catch {
     const since = run ? ` This is how things stood at ${new Date(run.clock * 1000).toLocaleString()}.` : "";
-    notice("warn", `The server does not answer: its command has ended, or is out of reach.${since}`);
+    notice("warn", `The server does not answer. If the coordinator has exited, run “fedmlx dashboard DIR”.${since}`);
   }
   return null;
 }

@@ -82,8 +82,11 @@ function costCharts() {
   ].map((spec) => ({ ...spec, fromZero: true }));
 }
 
+/** A client may report any number, and uPlot's axes overflow near the ends of what a float holds. */
+const drawable = (value) => (Math.abs(value) < 1e30 ? value && Math.fround(value) : null);
+
 function drawn(spec) {
-  const values = spec.lines.map((line) => latest.rounds.map(line.value));
+  const values = spec.lines.map((line) => latest.rounds.map((row) => drawable(line.value(row))));
   const log = !spec.fromZero && squashed(values.flat().filter((value) => value != null));
   const key = JSON.stringify([spec.title, spec.fromZero, log, spec.lines.map((line) => line.label)]);
   if (!charts.has(key)) charts.set(key, created(spec, log));
@@ -117,8 +120,12 @@ function smoothed(values, reach) {
   return values.map((value, index) => {
     if (value == null) return null;
     const own = Math.min(reach, index >> 2);
-    const near = values.slice(index - own, index + own + 1).filter((other) => other != null);
-    return near.reduce((sum, other) => sum + other / near.length, 0);
+    let [sum, known] = [0, 0];
+    for (let at = index - own; at <= index + own; at++) {
+      sum += values[at] ?? 0;
+      known += values[at] != null;
+    }
+    return sum / known;
   });
 }
 
@@ -149,7 +156,7 @@ function created(spec, log) {
       points: { show: false },
       sync: { key: "rounds", filters: { pub: (type) => type === "mousemove" } },
       drag: { setScale: false, dist: 6 },
-      bind: { dblclick: () => () => zoomTo(null) },
+      bind: { dblclick: () => () => (zoomTo(null), latest.choose(null)) },
     },
     scales: { x: { time: false }, y: { distr: log ? 3 : 1, range: (_, low, high) => range(low, high, spec, log) } },
     axes: [
@@ -202,6 +209,10 @@ const LOG_TICKS = {
   filter: (_, ticks) => ticks,
   splits(_, __, low, high) {
     const [first, decades] = [Math.floor(Math.log10(low)), Math.log10(high / low)];
+    if (decades < 0.8) {
+      const step = WHOLE_STEPS.map((n) => n * 10 ** (first - 2)).find((step) => (high - low) / step < 5);
+      return [0, 1, 2, 3, 4].map((n) => (Math.ceil(low / step) + n) * step).filter((tick) => tick <= high);
+    }
     const heads = decades > 3 ? [1] : decades > 1.7 ? [1, 3] : [1, 2, 5];
     const powers = Array.from({ length: decades + 2 }, (_, n) => n).filter((n) => n % Math.ceil(decades / 5) === 0);
     return powers.flatMap((n) => heads.map((head) => head * 10 ** (first + n))).filter((v) => low <= v && v <= high);

@@ -12,8 +12,8 @@ export function showTimeline(run, chosen, choose) {
   byId("timeline").hidden = !timeline;
   if (!timeline) return;
   const { round, open, started, finished } = timeline;
-  const length = finished - started;
-  const note = `${plural(timeline.attempts.length, "assignment")} · ${duration(length)}${open ? " so far" : ""}`;
+  const length = Math.max(finished - started, open ? run.pace : 0); // an open round grows into its usual length
+  const note = `${plural(timeline.attempts.length, "assignment")} · ${duration(finished - started)}${open ? " so far" : ""}`;
   show(byId("timeline-title"), `Round ${count(round)}`, h("small", ` ${note}`));
   wire(round, chosen, open || (!run.running && round >= run.round), choose);
 
