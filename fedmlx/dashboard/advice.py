@@ -136,15 +136,15 @@ def _for_the_clients(run: Snapshot, command: Commands) -> Iterator[Finding]:
         return
     if refused := _refused(run):
         yield Finding("warn", f"Mend {listing(refused, 2)}", f"Refused in this round: {next(iter(refused.values()))}")
-    if (usual := _usual(run)) and (slow := [attempt.client for attempt in _overdue(run)] or _stragglers(run)):
+    late = {a.client: run.now - a.assigned for a in _overdue(run)}
+    if slow := late or {name: run.past.forms[name].seconds or 0 for name in _stragglers(run)}:
         others = (form.seconds or 0 for name, form in run.past.forms.items() if name not in slow)
-        timeout = math.ceil(max(1.5 * usual, 1.2 * max(others, default=0)))
-        yield Finding(
-            "warn",
-            f"Check {listing(slow, 2)}, or wait less",
-            "With a shorter timeout, a round that holds min_clients updates goes on without the slowest.",
-            command("set", f"rounds.timeout={timeout}"),
-        )
+        timeout, names = math.ceil(max(1.5 * (_usual(run) or 0), 1.2 * max(others, default=0))), listing(slow, 2)
+        if timeout < 0.9 * max(slow.values()):
+            detail = "With a shorter timeout, a round that holds min_clients updates goes on without the slowest."
+            yield Finding("warn", f"Check {names}, or wait less", detail, command("set", f"rounds.timeout={timeout}"))
+        else:
+            yield Finding("warn", f"Check {names}", "A shorter timeout would cut off other clients too.")
 
 
 def flagged(run: Snapshot) -> set[str]:
@@ -214,10 +214,11 @@ def _starved(run: Snapshot) -> bool:
 def _stragglers(run: Snapshot) -> list[str]:
     """The slow clients for which recent rounds waited a quarter of their time or more, the worst first."""
     past, usual = run.past, _usual(run) or 0.0
+    gone = ("revoked", "offline", "resting") if _live(run) else ("revoked",)
     slow = {
         name: form.waited
         for name, form in past.forms.items()
-        if form.last and (form.seconds or 0) > 1.5 * usual and run.states.get(name) != "revoked"
+        if form.last and (form.seconds or 0) > 1.5 * usual and run.states.get(name) not in gone
     }
     least = max(sum(row.finished - row.started for row in past.recent) / 4, len(past.recent) / 2)
     worst = sorted(slow, key=slow.__getitem__, reverse=True) if sum(slow.values()) > least else []

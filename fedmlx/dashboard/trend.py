@@ -45,4 +45,4 @@ def _judged(metric: str, sign: int, values: list[float]) -> Trend:
         return Trend("improving", metric, values[-1], earlier[0], now, window)
     if sign * (best - now) > max(2 * noise, _LOSS * abs(best)):  # the best of several is lucky too
         return Trend("worsening", metric, values[-1], best, now, window)
-    return Trend("flat", metric, values[-1], earlier[0], now, window)
+    return Trend("flat" if len(values) > 12 else "early", metric, values[-1], earlier[0], now, window)

@@ -56,6 +56,8 @@ def test_the_client_that_every_round_waits_for_is_named_with_a_timeout_that_spar
     assert page["holdup"]["title"] == "b" and "6 of the last 6 rounds. It takes 90" in page["holdup"]["detail"]
     assert commands(page) == ["fedmlx set 'my run' rounds.timeout=18"]
     assert [client["name"] for client in page["clients"] if client["flagged"]] == ["b"]
+    alive(b={"online": False})
+    assert content(url)["holdup"]["title"] == "Nobody"
 
 
 def test_a_client_whose_timeout_every_round_waits_out_is_named(state, url, alive):

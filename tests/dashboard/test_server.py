@@ -189,8 +189,10 @@ def test_the_command_shows_the_newest_simulation_where_there_is_no_run_and_needs
     (tmp_path / "simulations").mkdir()
     state.rename(tmp_path / "simulations/20260102-000000-x")
     StateFolder(tmp_path / "simulations/20260101-000000-x").create()
-    script = "import sys; sys.modules['mlx'] = None; from fedmlx.cli import dashboard, coordinating, main\n"
+    script = (
+        "import sys; sys.modules['mlx'] = None; from fedmlx.cli import dashboard, coordinating, main\n"
         "assert 'aiohttp' not in sys.modules; main()"
+    )
     running = processes.spawn([sys.executable, "-c", script, "dashboard", ".", "--listen", "127.0.0.1:0"])
     eventually(lambda: "http://" in running.output or running.poll() is not None)
     page = content(running.output.split()[-1])

@@ -14,6 +14,7 @@ def verdict(values, metric="loss", highest=False):
     [
         ([2.0, 1.5, 1.2], "early"),
         ([2.0, 1.5, 1.2, 1.0], "improving"),
+        ([2.0] * 6, "early"),
         ([0.3 + 2 / (1 + n) for n in range(60)], "improving"),
         ([0.3 + 2 * 0.7**n for n in range(60)], "flat"),
         ([1 + (n - 30) ** 2 / 900 for n in range(60)], "worsening"),
