@@ -109,7 +109,7 @@ def _for_the_run(run: Snapshot, command: Commands) -> Iterator[Finding]:
         yield Finding("warn", "Bring clients online", "Start their agents, or invite others.", command("invite"))
     if run.condition != "finished" and privacy and privacy["budget"] and privacy["epsilon"] > 0.9 * privacy["budget"]:
         spent = f"ε is {figure(privacy['epsilon'])} of {figure(privacy['budget'])}."
-        yield Finding("warn", "Expect the run to end", f"The privacy budget is nearly spent: {spent}")
+        yield Finding("warn", "Expect the run to end", f"{spent} It ends when too few clients can afford a round.")
 
 
 def _for_the_model(run: Snapshot, command: Commands) -> Iterator[Finding]:
@@ -118,7 +118,7 @@ def _for_the_model(run: Snapshot, command: Commands) -> Iterator[Finding]:
         return
     if verdict in ("worsening", "broken"):
         detail = "Lower a learning rate with `fedmlx set`" + (
-            f", or stop and go back to round {best}, the best." if best is not None else "."
+            f", or end the coordinator and go back to round {best}, the best." if best is not None else "."
         )
         back = command("rollback", "--round", str(best)) if best is not None else None
         yield Finding("bad", "Take smaller steps", detail, back)

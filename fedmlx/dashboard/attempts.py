@@ -90,12 +90,7 @@ def typical(values: Iterable[float | None]) -> float | None:
     return median(known) if known else None
 
 
-def overlapping(rounds: Sequence[Round], attempts: Sequence[Sequence[Attempt]]) -> bool:
-    """Whether the rounds are buffered, so that none waits for a client: only there is an update ever stale."""
-    return any(a.round != row.round for row, own in zip(rounds, attempts, strict=True) for a in own)
-
-
-def forms(rounds: Sequence[Round], attempts: Sequence[Sequence[Attempt]]) -> dict[str, Form]:
+def forms(rounds: Sequence[Round], attempts: Sequence[Sequence[Attempt]], buffered: bool) -> dict[str, Form]:
     by_client = defaultdict(list)
     for attempt in (attempt for own in attempts for attempt in own):
         by_client[attempt.client].append(attempt)
@@ -109,14 +104,15 @@ def forms(rounds: Sequence[Round], attempts: Sequence[Sequence[Attempt]]) -> dic
         )
         for name, own in by_client.items()
     }
-    if not overlapping(rounds, attempts):
-        for row, own in zip(rounds, attempts, strict=True):
-            delivered = [a for a in own if a.verdict == "accepted"]
-            last = max(delivered, key=lambda a: a.ended)
-            # A round that went on well past its last update was waiting out the timeout of whoever never delivered.
-            silent = [a for a in own if a.verdict == "not_needed"]
-            timed_out = row.finished - last.ended > (row.finished - row.started) / 4
-            for attempt in (holding := silent if silent and timed_out else [last]):
-                found[attempt.client].last += 1
-                found[attempt.client].waited += (attempt.ended - median_low(a.ended for a in delivered)) / len(holding)
+    for row, own in zip(rounds, attempts, strict=True):
+        delivered = [a for a in own if a.verdict == "accepted"]
+        if buffered or not delivered:  # a secret draw can leave a round empty
+            continue
+        last, half_done = max(delivered, key=lambda a: a.ended), median_low(a.ended for a in delivered)
+        # A round that went on well past its last update was waiting out the timeout of whoever never delivered.
+        silent = [a for a in own if a.verdict == "not_needed"]
+        timed_out = row.finished - last.ended > (row.finished - row.started) / 4
+        for attempt in (holding := silent if silent and timed_out else [last]):
+            found[attempt.client].last += 1
+            found[attempt.client].waited += (attempt.ended - half_done) / len(holding)
     return found

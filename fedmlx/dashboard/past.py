@@ -56,6 +56,7 @@ async def caught_up(past: Past, db: Transaction, federation: str) -> Past:
     )
     [(up, down)] = await db.run("SELECT sum(bytes_up), sum(bytes_down) FROM versions WHERE id > ?", past.version)
     lately = await attempts.of_rounds(db, recent := _recent(rounds))
+    buffered = bool(config := await db.get("config")) and config["aggregation"]["mode"] == "buffered"
     return Past(
         federation,
         head,
@@ -63,8 +64,8 @@ async def caught_up(past: Past, db: Transaction, federation: str) -> Past:
         updates=past.updates + Counter({name: count for name, count, _ in totals}),
         examples=past.examples + Counter({name: examples for name, _, examples in totals}),
         traffic=(past.traffic[0] + up, past.traffic[1] + down),
-        forms=attempts.forms(recent, lately),
-        buffered=attempts.overlapping(recent, lately),
+        forms=attempts.forms(recent, lately, buffered),
+        buffered=buffered,
         trend=trend([row.metrics for row in rounds], *(await db.get("best") or ("loss", False))),
     )
 
@@ -73,7 +74,7 @@ async def _rounds(past: Past, db: Transaction, head: int) -> list[Round]:
     first = 0
     if past.rounds:  # clients validate the version that they start from, so a new round adds metrics to older ones
         [(oldest,)] = await db.run("SELECT min(round) FROM assignments WHERE committed > ?", past.version)
-        first = past.rounds[min(oldest, len(past.rounds)) - 1].version
+        first = past.rounds[min(oldest or len(past.rounds), len(past.rounds)) - 1].version
     rows = await db.run(
         "SELECT round, v.id, parent, started, finished, bytes_up, bytes_down, "
         "(SELECT count(*) FROM assignments WHERE committed = v.id), metrics, coalesce(validation, '{}') "

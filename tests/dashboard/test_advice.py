@@ -18,6 +18,7 @@ def pace(state, **seconds):
     query(state, f"UPDATE versions SET finished = {end} - (6 - round) * {longest}")
     query(state, f"UPDATE versions SET started = finished - {longest}")
     query(state, f"UPDATE assignments SET assigned = {end} - (7 - round) * {longest}")
+    query(state, "UPDATE updates SET norm = 1, angle = 30")
     for name, own in seconds.items():
         query(
             state,
@@ -119,7 +120,6 @@ def test_a_stuck_coordinator_and_a_stopped_one_come_before_all_else(state, url, 
 @pytest.mark.parametrize("oddity", ["norm = 40", "angle = 170"])
 def test_the_client_with_odd_updates_is_pointed_out_until_it_is_revoked(state, url, alive, oddity):
     pace(state, a=10, b=11, c=12)
-    query(state, "UPDATE updates SET norm = 1, angle = 30")
     query(state, f"UPDATE updates SET {oddity} WHERE token IN (SELECT token FROM assignments WHERE client = 'c')")
     assert commands(content(url)) == ["fedmlx revoke 'my run' c"]
     query(state, "UPDATE clients SET revoked = 1 WHERE name = 'c'")

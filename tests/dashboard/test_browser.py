@@ -92,8 +92,7 @@ def test_a_phone_with_the_token_browses_rounds_and_a_large_fleet_and_follows_a_r
             state, f"INSERT INTO clients SELECT 'mac {number}', randomblob(9), id, '{MARKUP}', 0, NULL, 0 FROM invites"
         )
     query(state, f"INSERT INTO refusals VALUES ('', '{MARKUP}', 3, 0)")
-    settings = json.dumps({"server": {"learning_rate": 0.5}})
-    query(state, f"INSERT INTO changes VALUES (1, 'set', '{settings}', 0, 1, 3)")
+    processes.output("set", ".", "server.learning_rate=0.5")
     for number, value in enumerate((1.7e308, -1.7e308, 5e-324, None, 0), 2):
         odd = json.dumps({"wild": value, "constructor": 1e25, "tiny": 5e-324 * number, "steady": 1 + number * 1e-15})
         query(state, f"UPDATE checkpoints SET metrics = '{odd}' WHERE id = {number}")
@@ -104,7 +103,7 @@ def test_a_phone_with_the_token_browses_rounds_and_a_large_fleet_and_follows_a_r
     with serving(state, tmp_path / "token") as url, browsing(url, http_credentials=login, **phone) as page:
         expect(page.locator("#timeline-title")).to_contain_text("Round 6")
         expect(page.locator("#refusals")).to_contain_text(f"a stranger{MARKUP}3")
-        expect(page.locator("#changes")).to_contain_text("server.learning_rate=0.5")
+        expect(page.locator("#changes")).to_contain_text("server.learning_rate=0.5 pending")
         assert page.evaluate("document.documentElement.scrollWidth") == 360
 
         page.get_by_label("Earlier round").click()

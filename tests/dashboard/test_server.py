@@ -14,7 +14,7 @@ import safetensors.numpy
 from prometheus_client.parser import text_string_to_metric_families
 
 from fedmlx.cli.options import with_store
-from fedmlx.coordinator import reports, versions
+from fedmlx.coordinator import versions
 from fedmlx.coordinator.folder import StateFolder
 from fedmlx.dashboard.access import open_door
 from fedmlx.errors import FedmlxError
@@ -110,14 +110,22 @@ def test_the_metrics_pass_promtool_and_agree_with_the_history(state, url, alive,
     assert (found["condition", "running"], found["client_online", "c"], found["client_updates", "a"]) == (1, 0, 6)
 
 
-def test_the_manual_names_every_metric(url, alive, monkeypatch):
-    async def private(store, status=reports.status):
-        return await status(store) | {"privacy": {"epsilon": 2.5, "budget": 8.0}}
-
-    monkeypatch.setattr(reports, "status", private)
-    served = set(re.findall(r"^(fedmlx_\w+)", text := get(f"{url}metrics").text, re.M))
+def test_the_manual_names_every_metric(state, url, alive):
+    query(state, """REPLACE INTO run VALUES ('privacy', '{"epsilon": 2.5, "budget": 8}')""")
+    served = set(re.findall(r"^(fedmlx_\w+)", get(f"{url}metrics").text, re.M))
     assert served == set(re.findall(r"`(fedmlx_\w+)", (ROOT / "docs/dashboard.md").read_text()))
-    assert "fedmlx_privacy_epsilon 2.5" in text
+
+
+def test_a_private_run_shows_its_epsilon_and_its_empty_rounds_and_no_example_counts(simulate, tmp_path):
+    privacy = {"clip_norm": 1, "denominator": 1, "noise_multiplier": 2, "sample_rate": 1e-9}
+    tables = {"privacy": privacy, "rounds": {"min_clients": 1}, "evaluation": {}}
+    with serving(tmp_path) as url:
+        for total, rate in ((1, 1 - 1e-9), (2, 1e-9)):  # all are drawn, and then nobody is
+            privacy["sample_rate"] = rate
+            history, page = simulate(tmp_path, total, **tables).history, content(url)
+        assert f"fedmlx_privacy_epsilon {history[-1]['metrics']['epsilon']}\n" in get(f"{url}metrics").text
+    assert [row["clients"] for row in page["rounds"]] == [0, 3, 0] and page["timeline"]["attempts"] == []
+    assert [(client["updates"], client["examples"]) for client in page["clients"]] == [(1, None)] * 3
 
 
 def test_healthz_tells_a_live_coordinator_from_one_that_is_stuck_starting_or_stopped(state, url, alive):

@@ -47,18 +47,12 @@ function refusals({ refusals, clock }) {
   );
 }
 
-/** Settings as `fedmlx set` takes them, whether they are nested in tables or not. */
-const spelt = (value, key) =>
-  value?.constructor === Object
-    ? Object.entries(value).flatMap(([name, inner]) => spelt(inner, key ? `${key}.${name}` : name))
-    : key
-      ? [`${key}=${JSON.stringify(value)}`]
-      : [value].flat();
+const spelt = (settings) => Object.entries(settings).map(([key, value]) => `${key}=${JSON.stringify(value)} `);
 
 function changes({ changes, clock }) {
-  const rows = changes.map(({ kind, settings, requested, applied, round }) =>
+  const rows = changes.map(({ kind, settings, requested, applied, round, refusal }) =>
     row(
-      h("td.prose", h("b", kind), h("p", spelt(settings).join(" "))),
+      h("td.prose", h("b", kind), h("p", spelt(settings)), refusal && h("p", `Refused: ${refusal}`)),
       h("td.number", applied == null ? h("span.pill.warn", "pending") : count(round)),
       h("td.number", ago(requested, clock)),
     ),

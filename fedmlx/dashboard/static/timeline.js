@@ -26,6 +26,7 @@ export function showTimeline(run, chosen, choose) {
   const delivered = Math.max(...timeline.attempts.map((attempt) => attempt.received ?? started));
   // Where some never delivered, the record does not say when the waiting ended and the aggregating began.
   const own = !open &&
+    lanes.length > 0 &&
     end === delivered &&
     end < finished && { name: "coordinator", spans: [["aggregating", end, finished]] };
 
