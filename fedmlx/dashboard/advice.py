@@ -45,6 +45,8 @@ def learning(run: Snapshot) -> Finding:
             return Finding("good", "Yes", f"{lately}, from {figure(trend.before)} before them.")
         case "flat":
             return Finding("plain", "It has levelled off", f"{lately}, and was {figure(trend.before)} before them.")
+        case "stalled":
+            return Finding("warn", "Not so far", f"{lately}, and began at {figure(trend.before)}.")
         case "worsening":
             return Finding("bad", "No, it is getting worse", f"{lately}, and has been about {figure(trend.before)}.")
         case "broken":
@@ -122,6 +124,8 @@ def _for_the_model(run: Snapshot, command: Commands) -> Iterator[Finding]:
         )
         back = command("rollback", "--round", str(best)) if best is not None else None
         yield Finding("bad", "Take smaller steps", detail, back)
+    elif verdict == "stalled":
+        yield Finding("warn", "Try other learning rates", "`fedmlx set` changes them from the next round on.")
     elif verdict == "flat":
         detail = "More rounds like these add little. Lower a learning rate, or stop after this round."
         yield Finding("plain", "Consider stopping", detail, command("stop"))

@@ -13,7 +13,7 @@ _GAIN, _LOSS = 0.005, 0.05  # the shares of a metric by which it must have moved
 class Trend(Struct, frozen=True):
     """`now` and `before` are the metric's medians over the last `window` rounds, and over an earlier such stretch."""
 
-    verdict: Literal["early", "unmeasured", "improving", "flat", "worsening", "broken"]
+    verdict: Literal["early", "unmeasured", "improving", "flat", "stalled", "worsening", "broken"]
     metric: str | None = None
     latest: float | None = None
     before: float | None = None
@@ -24,10 +24,9 @@ class Trend(Struct, frozen=True):
 def trend(rounds: Sequence[Mapping[str, float | None]], watched: str, highest: bool) -> Trend:
     """Judge by the `watched` metric, or by a loss if that is not measured. `rounds` begins with the start."""
     for metric, sign in ((watched, 1 if highest else -1), ("loss", -1), ("val_loss", -1), ("train_loss", -1)):
-        if reported := [row[metric] for row in rounds if metric in row]:
-            if reported[-1] is None:
-                return Trend("broken", metric)
-            return _judged(metric, sign, [value for value in reported if value is not None])
+        reported = [row[metric] for row in rounds if metric in row]
+        if values := [value for value in reported if value is not None]:  # one that privacy withholds is always null
+            return Trend("broken", metric) if reported[-1] is None else _judged(metric, sign, values)
     return Trend("unmeasured" if len(rounds) > 2 else "early")
 
 
@@ -45,4 +44,8 @@ def _judged(metric: str, sign: int, values: list[float]) -> Trend:
         return Trend("improving", metric, values[-1], earlier[0], now, window)
     if sign * (best - now) > max(2 * noise, _LOSS * abs(best)):  # the best of several is lucky too
         return Trend("worsening", metric, values[-1], best, now, window)
-    return Trend("flat" if len(values) > 12 else "early", metric, values[-1], earlier[0], now, window)
+    if len(values) <= 12:
+        return Trend("early", metric, values[-1])
+    if sign * (now - values[0]) < _GAIN * abs(values[0]):
+        return Trend("stalled", metric, values[-1], values[0], now, window)
+    return Trend("flat", metric, values[-1], earlier[0], now, window)

@@ -15,6 +15,8 @@ def verdict(values, metric="loss", highest=False):
         ([2.0, 1.5, 1.2], "early"),
         ([2.0, 1.5, 1.2, 1.0], "improving"),
         ([2.0] * 6, "early"),
+        ([2.0] * 30, "stalled"),
+        ([None] * 30, "unmeasured"),
         ([0.3 + 2 / (1 + n) for n in range(60)], "improving"),
         ([0.3 + 2 * 0.7**n for n in range(60)], "flat"),
         ([1 + (n - 30) ** 2 / 900 for n in range(60)], "worsening"),
@@ -34,7 +36,7 @@ def test_a_metric_of_which_more_is_better_improves_as_it_rises():
 def test_noise_alone_is_seldom_taken_for_a_trend():
     rng = random.Random(0)
     verdicts = [verdict([rng.gauss(1, 0.1) for _ in range(100)]) for _ in range(200)]
-    assert verdicts.count("flat") > 180
+    assert verdicts.count("flat") + verdicts.count("stalled") > 180
 
 
 def test_the_training_loss_stands_in_for_a_metric_that_is_not_measured():

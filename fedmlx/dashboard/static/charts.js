@@ -45,7 +45,7 @@ function place(parent, cards) {
 
 /** A chart for each metric, with its central, validation and training values together. */
 function metricCharts(run, rounds) {
-  const names = new Set(rounds.flatMap((row) => Object.keys(row.metrics)));
+  const names = new Set(rounds.flatMap((row) => Object.keys(row.metrics).filter((name) => row.metrics[name] != null)));
   const spread = (name) => name.startsWith("val_") && name.endsWith("_std") && names.has(name.slice(0, -4));
   const stem = (name) => name.replace(/^(train|val)_/, "");
   const rank = (title) => (title === "loss" ? 0 : title === stem(run.trend.metric ?? "") ? 1 : 2);

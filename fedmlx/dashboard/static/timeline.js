@@ -4,7 +4,17 @@ import { byId, h, percent, show } from "./dom.js";
 import { count, duration, plural, TIME_STEPS } from "./format.js";
 
 const NAMED = 10;
-const KINDS = ["fetching", "training", "uploading", "waiting", "not needed", "refused", "no word", "aggregating"];
+const KINDS = [
+  "fetching",
+  "training",
+  "working",
+  "uploading",
+  "waiting",
+  "not needed",
+  "refused",
+  "no word",
+  "aggregating",
+];
 const WORKING = ["fetching", "training", "uploading"];
 
 export function showTimeline(run, chosen, choose) {
@@ -80,12 +90,15 @@ const thinned = (lanes) => lanes.filter((_, index) => index % Math.ceil(lanes.le
 function laneOf({ client: name, assigned, began, offered, received, closed, verdict, reason }, client, { finished }) {
   if (received != null) {
     const after = [verdict === "refused" ? "refused" : "waiting", received, closed ?? finished];
-    const spans = [
-      ["fetching", assigned, began],
-      ["training", began, offered],
-      ["uploading", offered, received],
-      after,
-    ];
+    // With no time given for training, as in a simulation that models none, the two cannot be told apart.
+    const work =
+      began < offered
+        ? [
+            ["fetching", assigned, began],
+            ["training", began, offered],
+          ]
+        : [["working", assigned, offered]];
+    const spans = [...work, ["uploading", offered, received], after];
     return {
       name,
       reason,
