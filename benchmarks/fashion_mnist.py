@@ -4,6 +4,8 @@
     python benchmarks/fashion_mnist.py cnn       the CNN of Flower's niid_bench baseline; minutes a round on a CPU
     python benchmarks/fashion_mnist.py buffered  virtual time to 80% when clients differ in speed
     python benchmarks/fashion_mnist.py codes     accuracy and bytes under each compression, both ways
+    python benchmarks/fashion_mnist.py hostile   each aggregation rule, with and without a fifth of the clients hostile
+    python benchmarks/fashion_mnist.py privacy   accuracy against epsilon, for a linear model on 1,000 clients
 
 Fashion-MNIST is by Han Xiao, Kashif Rasul and Roland Vollgraf (Zalando Research, 2017), under the MIT licence.
 """
@@ -162,8 +164,49 @@ def codes(bench: Bench, splits: list[str]) -> None:
         print(f"{code:10} {max(map(accuracy, history)):.1f}%  {history[-1]['bytes_up'] / 1e6:.2f}", flush=True)
 
 
+def hostile(bench: Bench, splits: list[str]) -> None:
+    print("split          rule          clean  attacked")
+    for split in splits or ("iid", "dirichlet:0.5"):
+        for rule in ("weighted", "median", "trimmed_mean", "krum"):
+            ends = []
+            for share in (0, 0.2):
+                config = {
+                    "rounds": {"total": 100, "min_clients": 20, "max_clients": 20},
+                    "aggregation": {"rule": rule},
+                    "client": {"batch_size": 50},
+                    "simulation": {"clients": 100, "split": split, "hostile": share, "attack": "signs:10"},
+                }
+                try:
+                    ends.append(f"{accuracy(bench.run(mlp, config)[-1]):.1f}%")
+                except fedmlx.FedmlxError as error:  # the model is so far gone that honest updates are refused
+                    ends.append(str(error))
+            print(f"{split:14} {rule:13} {ends[0]}  {ends[1]}", flush=True)
+
+
+def privacy(bench: Bench, splits: list[str]) -> None:
+    """Each client has 60 images, and is in about ten of the 100 rounds."""
+    ways = {
+        "coordinator": ({"participations": 10}, (8, 4, 2, 1)),
+        "secret draw": ({"sample_rate": 0.1}, (2,)),
+        "client": ({"participations": 10, "noise": "client"}, (8,)),
+    }
+    print("noise        epsilon  accuracy")
+    for way, terms, epsilon in [("none", {}, None)] + [(w, t, e) for w, (t, each) in ways.items() for e in each]:
+        config = {
+            "rounds": {"total": 100, "max_clients": 100, "min_clients": 1 if "sample_rate" in terms else 100},
+            "server": {"optimizer": "sgd", "learning_rate": 1.0, "schedule": "linear"},
+            "client": {"batch_size": 10},
+            "model": {"init": "zeros"},
+            "simulation": {"clients": 1000, "split": splits[0] if splits else "iid"},
+        } | ({"privacy": {"clip_norm": 0.3, "denominator": 100, "epsilon": epsilon, **terms}} if epsilon else {})
+        last = bench.run(lambda: nn.Linear(784, 10), config)[-1]
+        spent = last["metrics"].get("epsilon", np.inf)
+        print(f"{way:12} {spent:<8.3g} {accuracy(last):.1f}% at round {last['round']}", flush=True)
+
+
 if __name__ == "__main__":
     experiments = {"table": table, "cnn": flower_cnn, "buffered": buffered, "codes": codes}
+    experiments |= {"hostile": hostile, "privacy": privacy}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("experiment", choices=experiments)
     parser.add_argument("--split", action="append", default=[], choices=REFERENCE, help="only this split")

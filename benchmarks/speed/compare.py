@@ -49,6 +49,14 @@ def transfer(peers: str, size: str) -> dict[str, Measure]:
     } | ({"fedmlx, embedded": ours.rounds(*SIZES[size], embedded=True)} if SIZES[size][:2] <= (8, 10) else {})
 
 
+def deployed(peers: str) -> dict[str, Measure]:
+    """Few rounds, as each of Flower's takes half a minute."""
+    return {
+        "Flower, SuperLink": script(peers, "flower_superlink.py", 8, 0.8, 3),
+        "fedmlx": ours.rounds(*SIZES["8x0.8"]),
+    }
+
+
 def simulation(peers: str, batch: int) -> dict[str, Measure]:
     pythons = {"pfl": peers, "fedmlx": sys.executable, "bare": sys.executable}
     return {side: script(python, "simulations.py", side, batch, 12) for side, python in pythons.items()}
@@ -68,12 +76,17 @@ def start_up() -> dict[str, Measure]:
 
 if __name__ == "__main__":
     rows = {size: (f"{size} MB, idle clients", lambda size=size: transfer(options.peers, size)) for size in SIZES} | {
+        "superlink": ("8x0.8 MB, idle clients", lambda: deployed(options.peers)),
         "batch50": ("simulation at batch 50", lambda: simulation(options.peers, 50)),
         "batch10": ("simulation at batch 10", lambda: simulation(options.peers, 10)),
         "memory": ("10 MB, by clients", lambda: {f"{n} clients": ours.rounds(n, 10, 3) for n in (8, 64)}),
         "crowd": (
             "0.1 MB, by agents",
             lambda: {f"{n} agents": ours.rounds(n, 0.1, 5, crowd=True) for n in (100, 1000)},
+        ),
+        "fleet": (
+            "simulation, by clients",
+            lambda: {f"{n} clients": script(sys.executable, "fleet.py", n) for n in (1000, 10_000)},
         ),
         "start": ("commands", start_up),
     }

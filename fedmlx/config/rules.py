@@ -95,6 +95,10 @@ def _check_privacy(config: Config, privacy: Privacy) -> None:
         not privacy.participations or not (privacy.noise_multiplier or sampled),
         "privacy.participations only serves to derive the noise multiplier, and not with a sample_rate; leave it out",
     )
+    _require(
+        not sampled or (privacy.noise_multiplier or 1) >= 0.3,
+        "privacy.noise_multiplier must be at least 0.3 with a sample_rate; below that, accounting is too slow",
+    )
     voids = {
         "evaluation.validation releases what clients measure on their own data": evaluation.validation,
         "evaluation.best watches a metric that clients withhold": config.best[0].startswith("train_"),

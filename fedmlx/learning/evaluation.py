@@ -8,10 +8,10 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx.utils import tree_flatten
 
 from fedmlx.errors import FedmlxError
 from fedmlx.learning import data as datasets
+from fedmlx.learning import tensors
 from fedmlx.task import Task
 
 
@@ -45,13 +45,12 @@ def evaluate(
             {"loss": task.loss(model, *batch)} if task.loss else None,
             task.metrics and task.metrics(model, *batch),
         ]
-        mx.async_eval([value for _, value in tree_flatten(means) if isinstance(value, mx.array)])
+        mx.async_eval(list(tensors.flatten(means).values()))
         return len(batch[0]), means
 
     # A batch's numbers are read, which waits for them, only once the next batch is under way.
     begun = map(begin, datasets.batches(task, data, batch_size, np.random.default_rng(0)))
-    nothing: tuple[int, list[Any]] = (0, [])
-    for (count, means), _ in pairwise(chain(begun, [nothing])):
+    for (count, means), _ in pairwise(chain(begun, [(0, list[Any]())])):
         for name, mean in (numbers(means[0]) | numbers(means[1])).items():
             totals[name] += mean * count
         rows += count

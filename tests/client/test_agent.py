@@ -101,6 +101,20 @@ async def test_a_finished_update_outlives_its_agent(tmp_path):
         assert not hasattr(second.training, "performed") and not list((tmp_path / "home-a/outbox").iterdir())
 
 
+@pytest.mark.parametrize("part", ["update", "note"])
+@virtual
+async def test_an_update_that_a_power_cut_has_damaged_is_trained_again(tmp_path, part):
+    async with rig(tmp_path, linear.config(1, rounds={"min_clients": 3})) as fleet:
+        fleet.broker.meddle = lambda topic, packet: [] if packet[1] == KINDS[Update] else [packet]
+        first, *_ = [await fleet.agent(name) for name in "abc"]
+        (note,) = await until(lambda: list((tmp_path / "home-a/outbox").glob("*.note")))
+        await killed(fleet, first)
+        content = (path := note.with_suffix(f".{part}")).read_bytes()
+        path.write_bytes(content[:-16] + bytes(16) if part == "update" else b"")
+        await (await fleet.agent("a"))
+        np.testing.assert_allclose(await fleet.weights(), linear.FEDAVG["after_each_round"][0], atol=1e-6)
+
+
 @pytest.mark.parametrize("upward", [False, True])
 @virtual
 async def test_a_transfer_resumes_from_the_chunks_already_held_when_both_sides_restart(tmp_path, upward):

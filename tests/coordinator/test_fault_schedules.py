@@ -67,7 +67,7 @@ class World:
 
     def feed(self, event):
         while event:
-            effects, event = self.rounds.handle(event, self.now), None
+            effects, event = self.rounds.handle(event, self.now, self.stormy and self.rng.random() < 0.3), None
             self.maybe_crash()
             self.expected = self.rounds.expected
             for effect in effects:

@@ -55,6 +55,12 @@ class Machine:
     waiting = property(lambda self: self.rounds.waiting_for(self.now))
 
 
+def test_events_in_a_batch_do_not_overfill_a_round():
+    machine = Machine("abcd", start_with=4, max_clients=2, spare_clients=2)
+    first, second = (machine.rounds.handle(Delivered(machine.ticket(name).token), 0, more=True) for name in "ab")
+    assert not isinstance(first[-1], Commit) and [ticket.client for ticket in second[-1].tickets] == ["a", "b"]
+
+
 def test_round_one_waits_for_start_with_and_says_so():
     machine = Machine("ab", start_with=3)
     assert (machine.drawn, machine.waiting) == ("", "1 more client (2 online; 0 updates held)")

@@ -101,7 +101,9 @@ class Rig:
     async def invite(self, uses=1, seconds=3600):
         return await membership.invite(self.run.store, BrokerAccess("memory"), uses, seconds)
 
-    async def agent(self, name, data=None, *, task=None, seconds=0, invite=None, output=None, stay=False, home=None):
+    async def agent(
+        self, name, data=None, *, task=None, seconds=0, invite=None, output=None, stay=False, home=None, floor=None
+    ):
         """A real agent. The returned asyncio task also carries its `link` and `training`."""
         home = Home(self.folder / (home or f"home-{name}"), durable=False)
         files.private_folder(home.outbox)
@@ -111,7 +113,7 @@ class Rig:
             SlowTraining(task or self.task, linear.SHARDS[name] if data is None else data, name),
         )
         training.seconds = seconds
-        worker = Worker(home, card, link, training, hardware="test", output=output)
+        worker = Worker(home, card, link, training, hardware="test", output=output, floor=floor)
         running = self.spawn(worker.run(stay))
         running.link, running.training, running.worker = link, training, worker
         return running

@@ -55,6 +55,16 @@ async def test_packets_arrive_whole_and_in_order(connect):
     assert [await receiver.inbox.get() for _ in sent] == sent
 
 
+async def test_a_slow_reader_loses_nothing_of_a_burst(connect):
+    receiver, sender = await connect("t"), await connect()
+    sent = [bytes([n]) * 2**18 for n in range(64)]
+    for packet in sent:
+        sender.publish("t", packet)
+    while not receiver.inbox.crowded:
+        await asyncio.sleep(0.01)
+    assert [await receiver.inbox.get() for _ in sent] == sent
+
+
 async def test_each_subscriber_gets_a_copy_and_nobody_else_does(connect):
     one, two, other = await connect("t"), await connect("t"), await connect("u")
     one.publish("t", b"for t")

@@ -1,0 +1,276 @@
+"""The guarantee of [privacy]. Its noise cannot be seeded, so bounds here are at least six standard errors wide."""
+
+import asyncio
+import math
+from collections import Counter
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+import safetensors.numpy
+from prv_accountant import PoissonSubsampledGaussianMechanism, PRVAccountant
+from scipy import optimize, stats
+
+from fedmlx import FedmlxError, Task, simulate
+from fedmlx.client.floor import Floor
+from fedmlx.concurrency import stop
+from fedmlx.config import parse
+from fedmlx.coordinator import reports, versions
+from fedmlx.coordinator.folder import StateFolder
+from fedmlx.coordinator.store import open_store
+from fedmlx.learning import accounting, noise
+from fedmlx.protocol import envelope
+from fedmlx.protocol.messages import KINDS, Failure, Heartbeat, Update
+from tests.support import linear, scripted
+from tests.support.rig import query, rig, until, virtual
+
+PLAIN = {"clip_norm": 1, "denominator": 2, "noise_multiplier": 2}
+SIZE = 40_000  # so that a deviation is measured to 0.35%
+
+
+def exact_epsilon(multiplier, times, delta=1e-5):
+    """Balle and Wang (2018), Theorem 8."""
+    mu = math.sqrt(times) / multiplier
+    return optimize.brentq(
+        lambda e: stats.norm.cdf(mu / 2 - e / mu) - math.exp(e) * stats.norm.cdf(-mu / 2 - e / mu) - delta, 0, 200
+    )
+
+
+def epsilons(history):
+    return [row["metrics"]["epsilon"] for row in history]
+
+
+@pytest.fixture
+def no_noise(monkeypatch):
+    monkeypatch.setattr(noise, "add", lambda values, deviation: None)
+
+
+@pytest.mark.parametrize(
+    ("multiplier", "rate", "times", "delta"), [(5.0, 1.0, 20, 1e-5), (1.0, 0.1, 100, 1e-5), (2.0, 0.02, 500, 1e-6)]
+)
+def test_epsilon_agrees_with_microsofts_accountant(multiplier, rate, times, delta):
+    mechanism = PoissonSubsampledGaussianMechanism(sampling_probability=rate, noise_multiplier=multiplier)
+    second = PRVAccountant(prvs=mechanism, max_self_compositions=times, eps_error=0.02, delta_error=delta / 1000)
+    least, _, most = second.compute_epsilon(delta=delta, num_self_compositions=times)
+    assert least <= accounting.epsilon({accounting.Mechanism(multiplier, rate): times}, delta) <= most
+
+
+@pytest.mark.parametrize(("where", "sources"), [("coordinator", 1), ("client", 3)])
+async def test_the_noise_has_the_stated_deviation_and_owes_nothing_to_the_seed(where, sources):
+    privacy = {"clip_norm": 3, "denominator": 5, "noise_multiplier": 2, "noise": where}
+    one, two = [scripted.vector((await scripted.run(np.zeros((3, SIZE)), privacy=privacy)).model) for _ in range(2)]
+    deviation = 2 * 3 / 5 * math.sqrt(sources)
+    assert one.std() == pytest.approx(deviation, rel=0.025)
+    assert stats.kstest(one / deviation, "norm").pvalue > 1e-9
+    assert abs(np.corrcoef(one, two)[0, 1]) < 0.035 and abs(np.corrcoef(one[1:20_001], one[-20_000:])[0, 1]) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("where", "code"),
+    [("coordinator", "none"), ("coordinator", "int4"), ("coordinator", "topk:0.3"), ("client", "none")],
+)
+async def test_one_client_more_moves_the_aggregate_by_at_most_the_sensitivity(no_noise, code, where):
+    rng, privacy = np.random.default_rng(0), {"clip_norm": 2, "denominator": 4, "noise_multiplier": 1, "noise": where}
+    others, tables = list(rng.normal(size=(3, 600))), {"privacy": privacy, "client": {"compression": code}}
+    without = scripted.vector((await scripted.run(others, **tables)).model)
+    for extra in (1e9 * rng.normal(size=600), np.full(600, -1e3), -sum(others)):
+        result = await scripted.run([*others, extra], examples=[1, 1, 1, 10**9], **tables)
+        assert 0.499 < np.linalg.norm(scripted.vector(result.model) - without) <= 2 / 4 + 1e-6
+
+
+@pytest.mark.parametrize("where", ["coordinator", "client"])
+async def test_batchnorms_statistics_are_clipped_and_noised_with_the_rest(where):
+    def train(model, data, context):
+        model.running_mean = model.running_mean + 1e6
+
+    task, shards = Task(lambda: nn.BatchNorm(SIZE), train=train), {"a": [0]}
+    privacy = {"clip_norm": 200, "denominator": 1, "noise_multiplier": 0.01, "noise": where}
+    model = (await simulate(task, shards, scripted.config(1, privacy=privacy))).model
+    assert np.array(model.running_mean).mean() == pytest.approx(1, abs=0.07)
+    assert np.array(model.running_mean).std() == pytest.approx(2, rel=0.025) and model.running_var.min() == 0
+
+
+@virtual
+async def test_counts_metrics_and_progress_are_neither_sent_nor_stored(tmp_path):
+    async with rig(tmp_path, linear.config(1, privacy=PLAIN)) as fleet:
+        agent, careless = await fleet.agent("a", seconds=3), await fleet.puppet("b")
+        agent.training.progress = {"loss": 0.25}
+        careless.send(careless.update(job := await careless.assignment(), examples=77, metrics={"loss": 0.5}))
+        await careless.verdict(job.token)
+        await agent
+        (row,) = await fleet.history()
+        own, identity = agent.worker._session.identity.public.id, fleet.run.store.folder.identity
+    packets = [p for topic, p in fleet.broker.traffic if topic == fleet.topics.coordinator and p[18:34] == own]
+    said = [envelope.unseal(packet, identity).message() for packet in packets if packet[1] >= 16]
+    assert {(m.examples, len(m.metrics)) for m in said if isinstance(m, Update)} == {(None, 0)}
+    assert {len(m.progress) for m in said if isinstance(m, Heartbeat) and m.activity == "training"} == {0}
+    assert [client["examples"] for client in row["clients"]] == [None, None] and row["metrics"]["train_loss"] is None
+    assert query(fleet.state, "SELECT examples, metrics FROM updates") == [(None, "{}")] * 2
+
+
+async def test_a_target_epsilon_is_spent_exactly_by_the_last_round():
+    history = (await scripted.run(np.ones((2, 2)), 4, privacy={"clip_norm": 1, "denominator": 2, "epsilon": 3})).history
+    multiplier = optimize.brentq(lambda z: exact_epsilon(z, 4) - 3, 1, 10)
+    assert epsilons(history) == pytest.approx([exact_epsilon(multiplier, n) for n in (1, 2, 3, 4)], rel=1e-6)
+    assert epsilons(history)[-1] <= 3
+
+
+async def test_clients_take_turns_and_epsilon_is_that_of_the_one_who_took_most():
+    privacy = {"clip_norm": 1, "denominator": 2, "epsilon": 3, "participations": 2}
+    rounds = {"min_clients": 2, "max_clients": 2}
+    runs = [(await scripted.run(np.ones((12, 2)), 99, rounds=rounds, privacy=privacy)).history for _ in range(2)]
+    first, second = ([[client["name"] for client in row["clients"]] for row in history] for history in runs)
+    assert set(Counter(name for cohort in first for name in cohort).values()) == {2} and len(first) == 12
+    assert epsilons(runs[0])[5] < 2.1 and epsilons(runs[0])[6:] == pytest.approx([3] * 6)
+    assert first != second
+
+
+async def test_what_was_released_stays_spent_across_restarts_and_rollbacks(tmp_path):
+    privacy = PLAIN | {"epsilon": exact_epsilon(2, 5) + 0.01}
+    await scripted.run(np.ones((2, 2)), 3, state=tmp_path, privacy=privacy)
+    async with open_store(StateFolder(tmp_path)) as store:
+        await versions.rollback(store, 1)
+        assert (await reports.status(store))["privacy"]["epsilon"] == pytest.approx(exact_epsilon(2, 3))
+    for _ in range(2):
+        history = (await scripted.run(np.ones((2, 2)), 99, state=tmp_path, privacy=privacy)).history
+        assert epsilons(history) == pytest.approx([exact_epsilon(2, n) for n in (1, 4, 5)])
+    for other in ({}, {"privacy": privacy | {"noise": "client"}}):
+        with pytest.raises(FedmlxError, match=r"began under \[privacy\]"):
+            await scripted.run(np.ones((2, 2)), 99, state=tmp_path, **other)
+
+
+async def test_privacy_cannot_begin_after_a_plain_round(tmp_path):
+    await scripted.run(np.ones((2, 2)), state=tmp_path)
+    with pytest.raises(FedmlxError, match="no epsilon holds"):
+        await scripted.run(np.ones((2, 2)), 2, state=tmp_path, privacy=PLAIN)
+
+
+async def test_a_secret_draw_is_poisson_and_even_an_empty_round_is_released_and_charged():
+    privacy = {"clip_norm": 1, "denominator": 1, "noise_multiplier": 4, "sample_rate": 0.15}
+    privacy["epsilon"] = accounting.epsilon({accounting.Mechanism(4.0, 0.15): 60}, 1e-5)
+    history = (
+        await scripted.run(np.ones((6, 2)), 999, rounds={"min_clients": 1, "max_clients": 1}, privacy=privacy)
+    ).history
+    sizes = [len(row["clients"]) for row in history]
+    assert len(sizes) == 60 and min(sizes) == 0 and max(sizes) > 1 and 15 < sum(sizes) < 100
+    assert epsilons(history)[-1] < exact_epsilon(4, 60) / 5
+
+
+def test_a_multiplier_is_derived_for_a_secret_draw():
+    multiplier = accounting.noise_multiplier(2, 1e-5, 100, 0.1)
+    assert 1.99 < accounting.epsilon({accounting.Mechanism(multiplier, 0.1): 100}, 1e-5) <= 2
+
+
+@virtual
+async def test_with_noise_at_clients_an_update_that_was_never_used_is_spent_too(tmp_path):
+    privacy = PLAIN | {"noise": "client", "epsilon": exact_epsilon(2, 2) + 0.01}
+    async with rig(tmp_path, linear.config(9, privacy=privacy)) as fleet:
+        await fleet.agent("a")
+        failing = await fleet.puppet("b")
+        for _ in range(2):
+            failing.send(Failure((job := await failing.assignment()).token, "no"))
+            await failing.verdict(job.token)
+        await fleet.daemon.finished.wait()
+        assert not await fleet.history()
+        assert (await reports.status(fleet.run.store))["privacy"]["epsilon"] == pytest.approx(exact_epsilon(2, 2))
+
+
+@pytest.mark.parametrize(
+    ("tables", "complaint"),
+    [
+        ({"privacy": {"clip_norm": 1, "noise_multiplier": 1}}, "privacy.denominator is missing"),
+        ({"privacy": {"clip_norm": 1, "denominator": 1}}, "needs a noise_multiplier, or an epsilon"),
+        ({"privacy": {"clip_norm": 1, "denominator": 1, "epsilon": 1}}, "set rounds.total"),
+        ({"privacy": PLAIN | {"sigma": 1}}, "privacy.sigma is not a setting"),
+        ({"privacy": PLAIN | {"sample_rate": 0.1}}, "void .* rounds.min_clients = 1"),
+        ({"privacy": PLAIN | {"sample_rate": 0.1, "noise": "client"}}, "void .* secret draw"),
+        ({"aggregation": {"mode": "buffered"}}, "void .* buffered"),
+        ({"aggregation": {"rule": "median"}, "rounds": {"min_clients": 3}}, "void .* aggregation.rule"),
+        ({"aggregation": {"rule": "task:rule"}}, "void .* aggregation.rule"),
+        ({"evaluation": {"validation": 0.1}}, "void .* evaluation.validation"),
+        ({"rounds": {"spare_clients": 1}}, "void .* rounds.spare_clients"),
+    ],
+)
+def test_what_would_void_the_guarantee_is_refused(tables, complaint):
+    with pytest.raises(FedmlxError, match=complaint):
+        parse({"privacy": PLAIN} | tables)
+
+
+async def test_pooled_statistics_and_a_budget_below_one_round_are_refused():
+    task = Task(linear.model, linear.loss, statistics=lambda data: {"rows": 1}, prepare=lambda *_: None)
+    with pytest.raises(FedmlxError, match="statistics are exact sums"):
+        await simulate(task, linear.SHARDS, linear.config(privacy=PLAIN))
+    with pytest.raises(FedmlxError, match="one round at"):
+        await simulate(linear.task, linear.SHARDS, linear.config(privacy=PLAIN | {"epsilon": 0.1}))
+
+
+@pytest.mark.parametrize(
+    "assigned", [None, {"noise": "client", "noise_multiplier": 0.01, "clip_norm": 3, "denominator": 1}]
+)
+@virtual
+async def test_no_assignment_lowers_a_clients_floor(tmp_path, assigned):
+    config = scripted.config(1, **({"privacy": assigned} if assigned else {}))
+    async with rig(tmp_path, config, scripted.task(SIZE)) as fleet:
+        await (await fleet.agent("a", scripted.shard(np.full(SIZE, 1e6), 600), floor=Floor(0.5, 2)))
+        await fleet.running
+        result = await fleet.run.result()
+    assert scripted.vector(result.model).std() == pytest.approx(1, rel=0.025)
+    assert abs(scripted.vector(result.model).mean()) < 0.05 and result.history[0]["clients"][0]["examples"] is None
+
+
+@virtual
+async def test_a_client_that_withholds_its_count_weighs_as_the_median_one(tmp_path, no_noise):
+    async with rig(tmp_path, scripted.config(3), scripted.task(2)) as fleet:
+        await fleet.agent("a", scripted.shard([1, 0], 9999), floor=Floor(1, 5))
+        for name, examples in (("b", 100), ("c", 300)):
+            await fleet.agent(name, scripted.shard([0, 1], examples))
+        await fleet.running
+        np.testing.assert_allclose(scripted.vector((await fleet.run.result()).model), [1 / 3, 2 / 3], rtol=1e-6)
+
+
+@pytest.mark.parametrize("first_floor", [Floor(1, 1), Floor()])
+@virtual
+async def test_a_restarted_client_resends_the_same_noised_update_and_never_one_below_its_floor(tmp_path, first_floor):
+    async with rig(tmp_path, scripted.config(1), scripted.task(50)) as fleet:
+        fleet.broker.meddle = lambda topic, packet: [] if packet[1] == KINDS[Update] else [packet]
+        first = await fleet.agent("a", data := scripted.shard(np.ones(50)), floor=first_floor)
+        (path,) = await until(lambda: list((tmp_path / "home-a/outbox").glob("*.update")))
+        made = scripted.vector(safetensors.numpy.load_file(path))
+        await stop(first)
+        fleet.broker.meddle = lambda topic, packet: [packet]
+        await (await fleet.agent("a", data, floor=Floor(1, 1)))
+        await fleet.running
+        assert (scripted.vector((await fleet.run.result()).model) == made).all() == (first_floor != Floor())
+
+
+@virtual
+async def test_a_client_sends_no_more_than_its_max_updates_even_after_a_restart(tmp_path):
+    async with rig(tmp_path, linear.config(9, rounds={"min_clients": 1})) as fleet:
+        for _ in range(2):
+            agent = await fleet.agent("a", floor=Floor(0.01, 1, max_updates=2))
+            await asyncio.sleep(60)
+            assert fleet.rounds_done() == 2
+            assert "resting: a" in (await reports.status(fleet.run.store))["waiting_for"]
+            await stop(agent)
+
+
+@virtual
+async def test_a_client_with_its_own_noise_reveals_neither_an_error_nor_that_it_diverged(tmp_path):
+    def train(model, data, context):
+        if context.round == 2:
+            raise ValueError("patient 17")
+        model.bias = mx.array([mx.nan])
+
+    async with rig(tmp_path, linear.config(2, rounds={"min_clients": 1}), Task(linear.model, train=train)) as fleet:
+        await fleet.agent("a", floor=Floor(1, 1))
+        await until(lambda: query(fleet.state, "SELECT 1 FROM assignments WHERE verdict = 'refused'"))
+        assert fleet.rounds_done() == 1 and "patient" not in str(await fleet.refusals())
+
+
+@pytest.mark.parametrize(
+    "floor", [{"noise_multiplier": 1}, {"max_updates": 3}, {"noise_multiplier": math.nan, "clip_norm": 1}]
+)
+def test_half_a_floor_is_refused(floor):
+    with pytest.raises(FedmlxError, match="--noise-multiplier"):
+        Floor(**floor)
