@@ -8,7 +8,8 @@ from fedmlx.errors import FedmlxError
 
 if TYPE_CHECKING:
     from fedmlx.client.agent import Agent
-    from fedmlx.coordinator.api import Coordinator, Result, parameters
+    from fedmlx.coordinator.api import Coordinator, Result
+    from fedmlx.coordinator.exports import parameters
     from fedmlx.learning.aggregation import RuleContext, Update
     from fedmlx.simulation.run import simulate
     from fedmlx.task import Context, Schema, Task
@@ -37,7 +38,7 @@ _HOMES = {
     "Schema": "task",
     "Task": "task",
     "Update": "learning.aggregation",
-    "parameters": "coordinator.api",
+    "parameters": "coordinator.exports",
     "simulate": "simulation.run",
 }
 

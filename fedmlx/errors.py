@@ -8,6 +8,10 @@ class FedmlxError(Exception):
     """A problem that the user can fix. The message names the cause and the remedy, and needs no traceback."""
 
 
+def needs_extra(what: str, extra: str) -> FedmlxError:
+    return FedmlxError(f'{what} needs an extra; in fedmlx\'s folder, run: pip install ".[{extra}]"')
+
+
 def suggest(given: str, valid: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest valid one, if any is near, and all of them."""
     names = sorted(valid)

@@ -67,6 +67,12 @@ def sweep(folder: Path, keep: set[Path]) -> None:
             path.unlink(missing_ok=True)
 
 
+def sweep_partial(folder: Path) -> None:
+    """Delete what a kill left of a `write` into `folder`, to which nobody else may be writing."""
+    for path in folder.glob(".*.partial"):
+        path.unlink(missing_ok=True)
+
+
 def digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

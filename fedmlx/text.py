@@ -34,6 +34,14 @@ def spreadsheet_text(text: str) -> str:
     return re.sub(r"(^|;)(?![^\W\d]|$)", r"\1'", printable(text, len(text)))
 
 
+def in_units(seconds: float) -> tuple[float, str]:
+    """A time in the largest unit of which it has at least two."""
+    unit, size = next(
+        (u, s) for u, s in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)) if seconds >= 2 * s or s == 1
+    )
+    return seconds / size, unit
+
+
 def figure(value: float | None) -> str:
     if value is None:
         return "-"

@@ -144,10 +144,10 @@ def parameters(
     """Show the global parameters of a kept round, with counts and norms."""
     import mlx.core as mx
 
-    from fedmlx.coordinator import api
+    from fedmlx.coordinator import exports
     from fedmlx.learning.tensors import dtype_name
 
-    found = api.parameters(state_of(folder, state), round_of(number), names or None)
+    found = exports.parameters(state_of(folder, state), round_of(number), names or None)
     rows: list[dict[str, Any]] = [
         {"name": name, "shape": list(value.shape), "dtype": dtype_name(value), "count": value.size}
         | {"norm": math.sqrt(float(mx.square(value.astype(mx.float32)).sum()))}

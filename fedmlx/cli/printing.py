@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from fedmlx.text import printable, spreadsheet_text
+from fedmlx.text import in_units, printable, spreadsheet_text
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:
@@ -35,11 +35,8 @@ def print_json(value: object) -> None:
 def when(moment: float | None) -> str:
     if moment is None:
         return "-"
-    seconds = abs(ahead := moment - time.time())
-    unit, length = next(
-        (u, s) for u, s in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)) if seconds >= 2 * s or s == 1
-    )
-    return f"in {seconds / length:.0f} {unit}" if ahead > 0 else f"{seconds // length:.0f} {unit} ago"
+    amount, unit = in_units(abs(ahead := moment - time.time()))
+    return f"in {amount:.0f} {unit}" if ahead > 0 else f"{int(amount)} {unit} ago"
 
 
 def size(count: int) -> str:

@@ -57,6 +57,7 @@ class Outbox:
             token, allowed = note.update.token, note.noise_multiplier >= (floor.noise_multiplier or 0)
             self.entries[token] = Entry(note.sequence, note.round, note.update if allowed else Failure(token, WITHHELD))
         files.sweep(home.outbox, {path for token in self.entries for path in self._paths(token)})
+        files.sweep_partial(home.path)
         self.accepted = 0  # counts changes to the accepted state
         self.released = int(home.released.read_text()) if home.released.exists() else 0  # updates with noise
 

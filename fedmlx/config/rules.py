@@ -8,7 +8,8 @@ from fedmlx.config import addresses
 from fedmlx.config.tables import Broker, Config, Privacy, Stepping
 from fedmlx.errors import FedmlxError, suggest
 
-ROBUST_RULES = {"median": 3, "trimmed_mean": 3, "krum": 5}  # with the fewest updates that let each bear a hostile one
+_FEWEST = {"median": 3, "trimmed_mean": 3, "krum": 5}  # updates, for a rule to bear one that is hostile
+ROBUST_RULES = tuple(_FEWEST)
 BUILT_IN_RULES = ("weighted", "uniform", *ROBUST_RULES)
 _PHASE_KEYS = {"constant": (), "step": ("factor", "every"), "exponential": ("factor",)}
 
@@ -61,7 +62,7 @@ def check(config: Config) -> None:
         f'simulation.attack is {config.simulation.attack!r}; it must be "labels", or one of "signs", "scale", "noise" '
         'and "count" with a factor, like "signs:10"',
     )
-    if isinstance(rule, str) and rule in ROBUST_RULES:
+    if rule in ROBUST_RULES:
         buffered = config.aggregation.mode == "buffered"
         key, count = (
             ("aggregation.buffer", config.aggregation.buffer)
@@ -69,8 +70,8 @@ def check(config: Config) -> None:
             else ("rounds.min_clients", rounds.min_clients)
         )
         _require(
-            count >= ROBUST_RULES[rule],
-            f"aggregation.rule {rule} needs at least {ROBUST_RULES[rule]} updates a round to bear a hostile one, "
+            count >= _FEWEST[rule],
+            f"aggregation.rule {rule} needs at least {_FEWEST[rule]} updates a round to bear a hostile one, "
             f"but {key} is {count}; raise it",
         )
     if config.privacy:

@@ -1,32 +1,29 @@
 """The coordinator as Python programs use it."""
 
-import asyncio
 import logging
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-import mlx.core as mx
 import mlx.nn as nn
 from msgspec.structs import replace
 
+from fedmlx import files
 from fedmlx.concurrency import Service
 from fedmlx.config import Config, addresses, parse
 from fedmlx.config.parsing import with_functions
-from fedmlx.coordinator import membership, reports, versions
+from fedmlx.coordinator import membership, reports
 from fedmlx.coordinator.daemon import Daemon
 from fedmlx.coordinator.events import Effect, Stage
 from fedmlx.coordinator.folder import StateFolder
 from fedmlx.coordinator.ledger import Ledger
 from fedmlx.coordinator.store import Store, open_store
-from fedmlx.errors import FedmlxError, listing
-from fedmlx.layout import SHARED
-from fedmlx.learning import hardware, tensors
+from fedmlx.errors import FedmlxError
+from fedmlx.learning import hardware
 from fedmlx.learning.server import GlobalModel
 from fedmlx.learning.thread import compute, settle
 from fedmlx.protocol.blobs import CHUNK_OVERHEAD
@@ -81,6 +78,7 @@ async def open_run(
     rule = config.aggregation.rule if callable(config.aggregation.rule) else None
     model = await compute(lambda: GlobalModel(configured(task, config.options), config, rule))
     with folder.create().held():
+        files.sweep_partial(folder.path)
         async with open_store(folder) as store:
             ledger = Ledger(store, config, model, wall, strict)
             yield Run(store, ledger, await ledger.open(), wall)
@@ -172,28 +170,3 @@ class Coordinator(Service):
     async def history(self) -> list[dict[str, Any]]:
         """As `fedmlx history --json` gives it."""
         return await reports.history(self._run.store)
-
-
-def parameters(
-    state: str | os.PathLike[str], round: int | Literal["best"] | None = None, names: Iterable[str] | None = None
-) -> dict[str, mx.array]:
-    """The global parameters of a kept round, by default the last: all of them, or those with these `names`.
-
-    It needs no task, and works while the daemon runs. Frozen tensors past the first 64 MB are not stored, so they are
-    not here either.
-    """
-    folder = StateFolder.existing(state)
-
-    async def choose() -> versions.Version:
-        async with open_store(folder) as store, store.reading() as db:
-            return await versions.choose(db, round)
-
-    with ThreadPoolExecutor(1) as thread:  # the caller's thread may be running a loop, as a notebook's is
-        version = thread.submit(asyncio.run, choose()).result()
-    version.check(folder)
-    stored = tensors.load(folder.base) | tensors.load(folder.weights(version.checkpoint))
-    found = tensors.without(SHARED, {name: stored[name] for name in sorted(stored)})
-    wanted = list(found) if names is None else [names] if isinstance(names, str) else list(names)
-    if unknown := [name for name in wanted if name not in found]:
-        raise FedmlxError(f"the model has no tensor {listing(unknown)}; it has {listing(found, 12)}")
-    return {name: found[name] for name in wanted}

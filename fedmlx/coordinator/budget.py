@@ -9,15 +9,17 @@ from fedmlx.config import Config
 from fedmlx.coordinator.draws import Usage
 from fedmlx.coordinator.store import Transaction
 from fedmlx.errors import FedmlxError
+from fedmlx.layout import Layout
 from fedmlx.learning import accounting
 from fedmlx.learning.accounting import Mechanism
 from fedmlx.protocol.messages import Secrecy
+from fedmlx.task import Task
 
 _EVERYONE = ""  # where the draw is secret, a release costs every client, drawn or not
 _NEW_RUN = "or start a new run with another --state"
 
 
-async def open_budget(db: Transaction, config: Config) -> "Budget | None":
+async def open_budget(db: Transaction, config: Config, task: Task, layout: Layout) -> "Budget | None":
     """A run is private from its first assignment to its last, in one way, or it is not private at all."""
     privacy, before = config.privacy, await db.get("privacy")
     way = privacy and (privacy.noise, privacy.sample_rate is not None)
@@ -32,6 +34,15 @@ async def open_budget(db: Transaction, config: Config) -> "Budget | None":
     if privacy is None:
         await db.put("privacy", None)
         return None
+    if task.statistics:
+        raise FedmlxError(
+            "this would void [privacy]: the task's statistics are exact sums over clients' data. Take statistics and "
+            "prepare out of the task, and build the model with figures that are public"
+        )
+    if privacy.sample_rate and layout.named("personal"):
+        raise FedmlxError(
+            "this would void [privacy]: personal layers remember who was drawn, which sample_rate must hide"
+        )
     budget = await asyncio.to_thread(Budget, config, await db.run("SELECT * FROM spending"))
     if not budget.epsilon and not budget.affords(Counter()):
         raise FedmlxError(

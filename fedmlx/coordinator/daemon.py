@@ -14,7 +14,7 @@ import msgspec
 from fedmlx import files
 from fedmlx.concurrency import race, within
 from fedmlx.config import Config
-from fedmlx.coordinator import assignments, control, membership, versions
+from fedmlx.coordinator import assignments, checkpoints, control, membership, versions
 from fedmlx.coordinator.desk import Desk
 from fedmlx.coordinator.distribution import Distribution
 from fedmlx.coordinator.events import (
@@ -214,7 +214,7 @@ class Daemon:
             await self._ledger.call_back(version)
         if self._rounds.stage != before:
             await self._uploads.sweep()
-            await self._ledger.prune()
+            await checkpoints.prune(self._store, self._config)
         if self._desk.finished != self.finished.is_set():
             (self.finished.set if self._desk.finished else self.finished.clear)()
             self.house.write_status()

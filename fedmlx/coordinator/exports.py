@@ -1,15 +1,21 @@
 """A kept round's model, out of a state folder."""
 
 import asyncio
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
 
+import mlx.core as mx
 from msgspec.structs import replace
 
 from fedmlx.config import Config
 from fedmlx.coordinator import ledger, versions
-from fedmlx.coordinator.store import Store, to_json
-from fedmlx.errors import FedmlxError
+from fedmlx.coordinator.folder import StateFolder
+from fedmlx.coordinator.store import Store, open_store, to_json
+from fedmlx.errors import FedmlxError, listing
+from fedmlx.layout import SHARED
 from fedmlx.learning import data, export, tensors
 from fedmlx.learning.server import GlobalModel
 from fedmlx.learning.thread import compute
@@ -43,3 +49,28 @@ async def write(
 
     await compute(save)
     return version.round
+
+
+def parameters(
+    state: str | os.PathLike[str], round: int | Literal["best"] | None = None, names: Iterable[str] | None = None
+) -> dict[str, mx.array]:
+    """The global parameters of a kept round, by default the last: all of them, or those with these `names`.
+
+    It needs no task, and works while the daemon runs. Frozen tensors past the first 64 MB are not stored, so they are
+    not here either.
+    """
+    folder = StateFolder.existing(state)
+
+    async def choose() -> versions.Version:
+        async with open_store(folder) as store, store.reading() as db:
+            return await versions.choose(db, round)
+
+    with ThreadPoolExecutor(1) as thread:  # the caller's thread may be running a loop, as a notebook's is
+        version = thread.submit(asyncio.run, choose()).result()
+    version.check(folder)
+    stored = tensors.load(folder.base) | tensors.load(folder.weights(version.checkpoint))
+    found = tensors.without(SHARED, {name: stored[name] for name in sorted(stored)})
+    wanted = list(found) if names is None else [names] if isinstance(names, str) else list(names)
+    if unknown := [name for name in wanted if name not in found]:
+        raise FedmlxError(f"the model has no tensor {listing(unknown)}; it has {listing(found, 12)}")
+    return {name: found[name] for name in wanted}

@@ -52,6 +52,11 @@ class StateFolder:
     def write(self, path: Path, content: bytes) -> None:
         files.write(path, content, durable=self.durable)
 
+    def sync(self, path: Path) -> None:
+        if self.durable:
+            with files.writing(path):
+                files.sync(path)
+
     def setting_up(self) -> AbstractContextManager[None]:
         return files.exclusive(self.path / "setup.lock", f"another command is stuck setting up {self.path}", 30)
 

@@ -172,7 +172,7 @@ class Rounds:
     @property
     def _repeats(self) -> bool:
         """Whether a client can be in a round twice. A robust rule counts on one place for each."""
-        return self._buffered and self.config.aggregation.rule not in tuple(ROBUST_RULES)
+        return self._buffered and self.config.aggregation.rule not in ROBUST_RULES
 
     def _full(self) -> bool:
         return len(self._held()) >= (self.config.aggregation.buffer if self._buffered else self._target())

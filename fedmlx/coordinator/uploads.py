@@ -8,7 +8,6 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from fedmlx import files
 from fedmlx.concurrency import Tasks
 from fedmlx.coordinator.assignments import Upload
 from fedmlx.coordinator.events import Delivered, Event, Refused
@@ -120,8 +119,7 @@ class Uploads:
         path = self._folder.update(assignment.token)
         statistics, code = assignment.job == "statistics", compression.codec(assignment.settings["compression"])
         fault = screening.statistics_fault(path) if statistics else screening.update_fault(path, self._layout, code)
-        if not fault and self._folder.durable:
-            with files.writing(path):
-                files.sync(path)
-                files.sync(path.parent)
+        if not fault:
+            self._folder.sync(path)
+            self._folder.sync(path.parent)
         return fault

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 Kind = Literal["start", "statistics", "train", "evaluate", "rollback"]
 
-NEXT_CHECKPOINT = "SELECT coalesce(max(id), 0) + 1 FROM checkpoints"
 _SELECT = "SELECT v.*, weights_digest, training_digest, metrics, validation, kept"
 _ALL = f"{_SELECT} FROM versions v JOIN checkpoints c ON c.id = v.checkpoint"
 # CROSS JOIN makes SQLite start from the few checkpoints that are kept, not from every version there ever was.

@@ -13,7 +13,7 @@ from fedmlx.dashboard.attempts import Attempt, typical
 from fedmlx.dashboard.health import SILENCE
 from fedmlx.dashboard.snapshot import Snapshot
 from fedmlx.errors import listing
-from fedmlx.text import figure
+from fedmlx.text import figure, in_units
 
 _NOTICEABLE = 5.0  # seconds that a wait must have lasted
 
@@ -230,5 +230,5 @@ def _stragglers(run: Snapshot) -> list[str]:
 
 
 def _span(seconds: float) -> str:
-    unit, size = next((u, s) for u, s in (("h", 3600), ("min", 60), ("s", 1)) if seconds >= 2 * s or s == 1)
-    return f"{seconds / size:.{2 if seconds / size < 99 else 3}g}\N{NO-BREAK SPACE}{unit}"
+    amount, unit = in_units(seconds)
+    return f"{amount:.{2 if amount < 99 else 3}g}\N{NO-BREAK SPACE}{unit}"

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from fedmlx.errors import FedmlxError
+from fedmlx.errors import needs_extra
 
 
 class Mechanism(NamedTuple):
@@ -17,7 +17,7 @@ def _library() -> Any:
     try:
         import dp_accounting  # type: ignore[import-untyped]
     except ImportError:
-        raise FedmlxError('[privacy] needs an extra; in fedmlx\'s folder, run: pip install ".[privacy]"') from None
+        raise needs_extra("[privacy]", "privacy") from None
     return dp_accounting
 
 

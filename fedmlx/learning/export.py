@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 from fedmlx import files
-from fedmlx.errors import FedmlxError
+from fedmlx.errors import FedmlxError, needs_extra
 from fedmlx.learning import data as datasets
 from fedmlx.learning import tensors
 from fedmlx.task import Task
@@ -33,7 +33,7 @@ def check(out: Path, task: Task | None) -> None:
     if out.exists() and out.is_dir() == bool(suffix):
         raise FedmlxError(f"{out} is a {'folder' if suffix else 'file'} already; choose another path")
     if suffix == ".onnx" and find_spec("onnx") is None:
-        raise FedmlxError('ONNX needs an extra; in fedmlx\'s folder, run: pip install ".[onnx]"')
+        raise needs_extra("ONNX", "onnx")
 
 
 def write(task: Task, model: nn.Module, out: Path, metadata: Mapping[str, str], data: Callable[[], Any]) -> None:

@@ -172,7 +172,7 @@ class GlobalModel:
         central = privacy if privacy and privacy.noise == "coordinator" else None
         if bound := (central or settings).clip_norm:
             cohort.clip(bound)
-        if settings.rule in tuple(ROBUST_RULES):
+        if settings.rule in ROBUST_RULES:
             reduce = robust.rule(settings.rule, cohort, settings.tolerance)
         else:
             reduce = cohort.mean(counts, privacy.denominator if privacy else sum(counts))

@@ -5,7 +5,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from fedmlx.errors import FedmlxError
+from fedmlx.errors import needs_extra
 from fedmlx.lm.options import parse
 from fedmlx.task import Task
 
@@ -16,7 +16,7 @@ def task(options: Mapping[str, Any]) -> Task:
     """The task that an `[options]` table describes. Name it as `fedmlx.lm:task`."""
     settings = parse(options)
     if find_spec("mlx_lm") is None:
-        raise FedmlxError('language models need an extra; in fedmlx\'s folder, run: pip install ".[lm]"')
+        raise needs_extra("a language model", "lm")
     from fedmlx.lm import adapters, bases, examples, objective
 
     base = bases.load(settings)

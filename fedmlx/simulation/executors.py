@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import contextmanager
 
-from fedmlx.errors import FedmlxError
+from fedmlx.errors import FedmlxError, needs_extra
 
 
 @contextmanager
@@ -19,7 +19,7 @@ def chosen(workers: int | None, dask: str | None) -> Iterator[Executor | None]:
         try:
             from distributed import Client
         except ImportError:
-            raise FedmlxError('--dask needs an extra; in fedmlx\'s folder, run: pip install ".[dask]"') from None
+            raise needs_extra("--dask", "dask") from None
         try:
             client = Client(dask, timeout=10, set_as_default=False)
         except (OSError, ValueError) as error:

@@ -112,7 +112,7 @@ async def _with_fleet(run: Run, data: Mapping[str, Any], homes: Path, executor: 
     config, task = run.ledger.config, run.ledger.model.task
     rounds, aggregation = config.rounds, config.aggregation
     needs = {"rounds.start_with": rounds.start_with or 0, "rounds.min_clients": rounds.min_clients}
-    if aggregation.mode == "buffered" and aggregation.rule in tuple(ROBUST_RULES):  # which gives each client one place
+    if aggregation.mode == "buffered" and aggregation.rule in ROBUST_RULES:  # which gives each client one place
         needs["aggregation.buffer"] = aggregation.buffer
     for key, needed in needs.items():
         if len(data) < needed:

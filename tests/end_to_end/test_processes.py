@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 from fedmlx import parameters
 from tests.support import linear
 from tests.support.processes import eventually
-from tests.support.rig import query
+from tests.support.rig import bits, query
 
 
 def federate(processes, names, *settings, state="state", extra=()):
@@ -21,10 +21,6 @@ def federate(processes, names, *settings, state="state", extra=()):
     clients = [processes.client(invite, name, f"--home={state}-{name}", *extra) for name in names]
     coordinator = processes.start("coordinator", ".", f"--state={state}", *settings)
     return [coordinator, *clients]
-
-
-def bits(state):
-    return {name: np.array(value).tobytes() for name, value in parameters(state).items()}
 
 
 def last_round(state):

@@ -6,18 +6,14 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
 
 import mlx.nn as nn
-import numpy as np
 import psutil
 import pytest
 
-from fedmlx import Task, parameters, simulate, templates
+from fedmlx import Task, simulate, templates
 from tests.support import linear
 from tests.support.mosquitto import accepting
 from tests.support.processes import eventually, free_port
-
-
-def bits(state):
-    return {name: np.array(value).tobytes() for name, value in parameters(state).items()}
+from tests.support.rig import bits
 
 
 @pytest.mark.parametrize("kind", ["threads", "processes"])

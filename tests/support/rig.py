@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, closing
 import numpy as np
 import safetensors.numpy
 
-from fedmlx import files
+from fedmlx import files, parameters
 from fedmlx.client.home import Home
 from fedmlx.client.session import Session
 from fedmlx.client.training import Training
@@ -42,6 +42,10 @@ def virtual(test):
 def query(state, sql):
     with closing(sqlite3.connect(state / "fedmlx.db")) as db, db:
         return db.execute(sql).fetchall()
+
+
+def bits(state):
+    return {name: np.array(value).tobytes() for name, value in parameters(state).items()}
 
 
 async def until(condition):

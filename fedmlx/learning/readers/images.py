@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedmlx.errors import FedmlxError
+from fedmlx.errors import FedmlxError, needs_extra
 from fedmlx.learning.readers.names import class_indices, fold, quoted
 from fedmlx.task import Schema
 
@@ -60,7 +60,7 @@ def _pixels(file: Path, height: int, width: int, channels: int) -> np.ndarray:
     try:
         from PIL import Image, ImageOps
     except ImportError:
-        raise FedmlxError('reading images needs Pillow; run `pip install ".[images]"` in the fedmlx checkout') from None
+        raise needs_extra("reading images", "images") from None
     try:
         with Image.open(file, formats=_FORMATS) as stored:
             image = ImageOps.exif_transpose(stored)
