@@ -1,27 +1,24 @@
-"""The manual's examples run, and its references name everything that there is."""
+"""The manual's references name everything that there is, and its links lead somewhere."""
 
-import os
+import ast
 import re
-import subprocess
-import sys
+import sqlite3
 import tomllib
+from contextlib import closing
 from dataclasses import fields
-from pathlib import Path
 
 import pytest
 import typer
-from safetensors.numpy import load_file
 
 import fedmlx
 from fedmlx.cli import app
 from fedmlx.config import optimizers, parse, tables
-from tests.support.processes import ROOT, free_port
+from fedmlx.coordinator.schema import MIGRATIONS
+from fedmlx.protocol.messages import KINDS
+from tests.support.pages import blocks, prose
+from tests.support.processes import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+PAGES = [str(page.relative_to(ROOT)) for pattern in ("*.md", "docs/*.md") for page in sorted(ROOT.glob(pattern))]
 
 
 def unmentioned(page, names):
@@ -29,18 +26,18 @@ def unmentioned(page, names):
     return [name for name in names if not re.search(rf"`[^`\n]*(?<![\w-]){re.escape(name)}(?![\w-])", text)]
 
 
-def test_the_readme_trains_a_model_of_ones_own_word_for_word(tmp_path):
-    _, init, run = blocks(ROOT / "README.md", "sh")
-    own_port = f"printf '[broker]\\nlisten = \"127.0.0.1:{free_port()}\"\\n' >>fedmlx.toml"
-    script = f"set -e\ntrap 'kill $(jobs -p) 2>/dev/null || true' EXIT\n{init}{own_port}\ncp ../task.py .\n{run}wait"
-    (tmp_path / "task.py").write_text(blocks(ROOT / "README.md", "python")[0])
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = os.environ | {"PATH": path, "HOME": str(tmp_path)}
-    done = subprocess.run(["bash", "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert float(done.stdout.splitlines()[-2].split()[-1]) > 0.85
-    exported, kept = (load_file(tmp_path / f"mine/{name}.safetensors") for name in ("model", "a"))
-    assert exported["layers.0.weight"].shape == (128, 64) and all((kept[n] == exported[n]).all() for n in exported)
+def rows(page):
+    return [line[2:-1].split(" | ") for line in prose(page).splitlines() if line.startswith("| ")]
+
+
+def quoted(text):
+    return re.findall(r"`([^`]+)`", text)
+
+
+def anchors(page):
+    """As GitHub makes them from headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def test_every_key_option_field_name_command_and_flag_is_documented():
@@ -54,9 +51,33 @@ def test_every_key_option_field_name_command_and_flag_is_documented():
     assert not unmentioned("commands.md", [*(f"fedmlx {name}" for name in commands), *flags])
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_protocol_page_has_every_message_with_its_kind_and_fields():
+    documented = {int(row[0]): quoted(" ".join(row)) for row in rows("docs/protocol.md") if row[0].isdigit()}
+    assert documented == {kind: [message.__name__, *message.__struct_fields__] for message, kind in KINDS.items()}
+
+
+def test_the_state_page_has_every_table_with_its_columns():
+    with closing(sqlite3.connect(":memory:")) as db:
+        db.executescript("".join(MIGRATIONS))
+        columns = db.execute(
+            "SELECT t.name, c.name FROM sqlite_schema t, pragma_table_info(t.name) c "
+            "WHERE t.type = 'table' AND t.name NOT LIKE 'sqlite%'"
+        ).fetchall()
+    documented = {(row[0].strip("`"), name) for row in rows("docs/state.md") for name in quoted(row[1])}
+    assert columns and not set(columns) - documented
+
+
+def test_the_messages_that_troubleshooting_quotes_are_in_the_source():
+    nodes = (node for path in ROOT.glob("fedmlx/**/*.py") for node in ast.walk(ast.parse(path.read_text())))
+    strings = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    messages = [message for row in rows("docs/troubleshooting.md") if row[0][0] == "`" for message in quoted(row[0])]
+    assert messages and not [message for message in messages if message not in strings]
+
+
+@pytest.mark.parametrize("page", PAGES)
 def test_configuration_examples_are_valid_and_links_lead_somewhere(page):
     for block in blocks(page, "toml"):
         parse(tomllib.loads(block))
-    for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = (ROOT / page).parent / path if path else ROOT / page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"

@@ -1,0 +1,165 @@
+"""The manual's examples, run from the pages' own text. Addresses are changed, to free ports on loopback."""
+
+import contextlib
+import getpass
+import os
+import re
+import signal
+import struct
+import sys
+from pathlib import Path
+from urllib.request import urlopen
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+from tensorboardX.proto.event_pb2 import Event
+
+from tests.support import linear
+from tests.support.mosquitto import accepting
+from tests.support.pages import blocks
+from tests.support.processes import eventually, free_port, program
+
+
+@pytest.fixture
+def terminal(tmp_path, processes):
+    """`terminal(script, folder)` starts a shell whose home is `tmp_path`. Its jobs end with the test."""
+    shells = []
+
+    def start(script, folder=tmp_path):
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin"])
+        environment = os.environ | {"PATH": path, "HOME": str(tmp_path)}
+        shells.append(processes.spawn(["bash", "-ec", script], cwd=folder, env=environment, process_group=0))
+        return shells[-1]
+
+    yield start
+    for shell in shells:
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS gives the latter for ended jobs
+            os.killpg(shell.pid, signal.SIGKILL)
+
+
+def printed(shell):
+    shell.succeeds()
+    return shell.output
+
+
+def test_the_readme_trains_a_model_of_ones_own(tmp_path, terminal):
+    _, init, run = blocks("README.md", "sh")
+    own_port = f"printf '[broker]\\nlisten = \"127.0.0.1:{free_port()}\"\\n' >>fedmlx.toml"
+    (tmp_path / "task.py").write_text(blocks("README.md", "python")[0])
+    terminal(f"{{\n{init}{own_port}\ncp ../task.py .\n{run}wait\n}} >results").succeeds()
+    assert float((tmp_path / "results").read_text().splitlines()[-2].split()[-1]) > 0.85
+    exported, kept = (load_file(tmp_path / f"mine/{name}.safetensors") for name in ("model", "a"))
+    assert exported["layers.0.weight"].shape == (128, 64) and all((kept[n] == exported[n]).all() for n in exported)
+
+
+def test_the_tutorial_teaches_each_mac_the_spirals_of_the_other(tmp_path, terminal):
+    _install, _demo, init, rehearse, coordinate, first, second, finish = blocks("docs/tutorial.md", "sh")
+    folder, broker, dashboard = tmp_path / "spirals", free_port(), free_port()
+    terminal(init).succeeds()
+    for name, code in zip(("task", "make_data", "use"), blocks("docs/tutorial.md", "python"), strict=True):
+        (folder / f"{name}.py").write_text(code)
+    settings, changed = re.subn(r"[\w.-]+:1883", f"127.0.0.1:{broker}", (folder / "fedmlx.toml").read_text())
+    assert changed == 2 and "total = 60" in settings
+    (folder / "fedmlx.toml").write_text(settings.replace("total = 60", "total = 12"))  # enough to learn it
+    assert float(re.findall(r" accuracy ([\d.]+)", printed(terminal(rehearse, folder)))[-1]) > 0.9
+
+    terminal(coordinate.replace("8470", str(dashboard)), folder)
+    a = terminal(first)
+    eventually(lambda: "joined as a" in a.output or a.poll() is not None)
+    (folder / "parcel").rename(tmp_path / "parcel")
+    terminal(second).succeeds()
+    a.succeeds()
+    with urlopen(f"http://127.0.0.1:{dashboard}/metrics") as metrics:
+        assert b"\nfedmlx_round 12.0\n" in metrics.read()
+    terminal(finish, folder).succeeds()
+    for place in (folder, tmp_path / "parcel"):
+        assert printed(terminal("python <~/spirals/use.py", place)) == "['east', 'north', 'west', 'south']\n"
+
+
+def test_the_tls_how_to_gives_a_broker_that_its_invites_reach(tmp_path, terminal):
+    program("mosquitto"), program("openssl")
+    port, folder = free_port(), tmp_path / "broker"
+    prepare, serve, check = blocks("docs/deployment.md", "sh")[2:5]
+    (settings,) = blocks("docs/deployment.md", "toml")
+    folder.mkdir()
+    assert "listener 8883\n" in prepare
+    local = prepare.replace("listener 8883", f"user {getpass.getuser()}\nlistener {port} 127.0.0.1")
+    terminal(local.replace("DNS:broker.example", "IP:127.0.0.1"), folder).succeeds()
+    terminal("openssl verify -x509_strict -CAfile ca.pem server.pem", folder).succeeds()  # as Python 3.13 verifies
+    broker = terminal(serve, folder)
+    eventually(lambda: broker.poll() is not None or accepting(port))
+    settings = settings.replace("broker.example:8883", f"127.0.0.1:{port}")
+    (tmp_path / "fedmlx.toml").write_text(f'task = "task:task"\n{settings}')
+    report = printed(terminal(f"cp broker/ca.pem broker/broker-password.txt .\n{check}"))
+    assert re.search(r"^broker +[\d.]+ ms", report, re.M) and "u'fedmlx'" in broker.output
+
+
+def test_the_pytest_how_to_passes(tmp_path, terminal):
+    init, run = blocks("docs/testing.md", "sh")
+    (tests,) = blocks("docs/testing.md", "python")
+    (tmp_path / "saved").write_text(tests)
+    assert f" {tests.count('def test_')} passed" in printed(terminal(f"{init}cp ../saved test_task.py\n{run}"))
+
+
+def test_the_flower_port_gives_the_golden_weights_of_fedavg(golden, terminal):
+    regression, _flower, task = blocks("docs/flower.md", "python")
+    (settings,), (run,) = blocks("docs/flower.md", "toml"), blocks("docs/flower.md", "sh")
+    (golden / "regression.py").write_text(regression)
+    (golden / "task.py").write_text(task)
+    (golden / "fedmlx.toml").write_text(f'{settings}[model]\nweights = "start.npz"\n')
+    np.savez(golden / "start.npz", weight=np.float32([linear.START[:3]]), bias=np.float32(linear.START[3:]))
+    terminal(run).succeeds()
+    fedavg = next(run for run in linear.GOLDEN["runs"] if run["server"]["optimizer"] == "sgd")
+    with np.load(golden / "model.npz") as model:
+        np.testing.assert_allclose([*model["weight"][0], *model["bias"]], fedavg["after_each_round"][-1], atol=1e-5)
+
+
+def events(path):
+    """A TFRecord file: each record has its length and a checksum before it, and a checksum after."""
+    with path.open("rb") as file:
+        while header := file.read(12):
+            yield Event.FromString(file.read(struct.unpack("<QI", header)[0] + 4)[:-4])
+
+
+def test_the_tensorboard_example_writes_every_metric_of_every_round(golden, processes):
+    with (golden / "task.py").open("a") as task:
+        task.write(blocks("docs/monitoring.md", "python")[-1])
+    (golden / "fedmlx.toml").write_text(f'on_round = "task:log_round"\n{(golden / "fedmlx.toml").read_text()}')
+    processes.output("simulate", ".", "--state=state")
+    written = [event for path in (golden / "tensorboard").iterdir() for event in events(path)]
+    scalars = {(event.step, value.tag): value.simple_value for event in written for value in event.summary.value}
+    history = processes.json("history", ".")
+    expected = {(row["round"], name): value for row in history for name, value in row["metrics"].items()}
+    assert len(history) == 5 and scalars == pytest.approx(expected)
+
+
+def test_the_steering_commands_steer_a_running_daemon(golden, processes, terminal, embedded):
+    with (golden / "task.py").open("a") as task:
+        task.write(
+            "import os, time\n"
+            "def train(model, data, context):\n"
+            "    print('training at', context.round, flush=True)\n"
+            "    while context.round == 2 and not os.path.exists('go on'):\n"
+            "        time.sleep(0.02)\n"
+            "task = Task(model, train=train)\n"
+        )
+    alone = ("--set=rounds.min_clients=1", "--set=rounds.start_with=1")
+    invite = processes.output("invite", ".", embedded)
+    coordinator = processes.start("coordinator", ".", embedded, *alone)
+    eventually(lambda: "coordinating at" in coordinator.output)
+    change, pause, resume, stop = blocks("docs/commands.md", "sh")[0].splitlines()
+    terminal(f"{change}\n{pause}").succeeds()
+    eventually(lambda: "after round 0: pause" in coordinator.output)
+    client = processes.client(invite, "a")
+    eventually(lambda: "joined as a" in client.output)
+    status = processes.json("status", ".")
+    assert (status["paused"], status["round"], status["total"]) == (True, 0, 200)
+    terminal(resume).succeeds()
+    eventually(lambda: "training at 2" in client.output)
+    terminal(stop).succeeds()
+    (golden / "go on").touch()
+    coordinator.succeeds()
+    client.succeeds()
+    assert "set server.learning_rate=0.003" in coordinator.output and "after round 2: stop" in coordinator.output
+    assert "training at 3" not in client.output
