@@ -52,8 +52,8 @@ class Context:
         name: This client's name.
         rng: A generator seeded from the run's seed, the round and the name. `mx.random` is seeded likewise.
         settings: The `[client]` table, with `learning_rate` as scheduled for this round.
-        progress: Call it often, as in `progress(step=3, loss=0.7)`. The numbers reach `fedmlx status`, and it raises
-            once the work is no longer needed.
+        progress: Call it often, as in `progress(0.25, loss=0.7)`, where the share that is done may be left out. The
+            numbers reach `fedmlx status`, and it raises once the work is no longer needed.
         state: This client's own arrays. Changes are kept when its update is accepted.
         shared: Arrays from the coordinator's aggregation rule.
         extras: Arrays for that rule, to be filled in with the shapes that the task's `extras` declares.

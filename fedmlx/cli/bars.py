@@ -73,6 +73,8 @@ class Bars(logging.Handler):
                 total = facts.get("total")
                 label = f"round {min(number, total)}/{total}" if total else f"round {number}"
                 self._show("rounds", label, number, total or None, "")
+            case {"event": "pause"}:  # or its time remaining would be wrong, now and after it
+                self._drop("rounds")
             case {"event": "progress", "round": int(number), "progress": dict(numbers)}:
                 if number != self._training:  # the work before it was called off
                     self._drop("training")

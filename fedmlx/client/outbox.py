@@ -75,10 +75,10 @@ class Outbox:
     async def add(self, answer: Answer, chunk_size: int) -> None:
         sequence = max((entry.sequence for entry in self.entries.values()), default=0) + 1
         entry = Entry(sequence, answer.round, answer.message)
+        self.released += bool(answer.noise_multiplier)  # first, since the files are written even if this is cancelled
         if isinstance(answer.message, Update):
             entry.answer, entry.source = await asyncio.to_thread(self._store, answer, sequence, chunk_size)
         self.entries[answer.message.token] = entry
-        self.released += bool(answer.noise_multiplier)
 
     def _store(self, answer: Answer, sequence: int, chunk_size: int) -> tuple[Update, Source | None]:
         """It waits for the disk if state or noise hangs on the update. Any other can be trained again, bit for bit."""
@@ -87,7 +87,7 @@ class Outbox:
         update = replace(answer.message, blob=source.manifest if source else None)
         note = msgspec.msgpack.encode(_Note(sequence, answer.round, update, answer.noise_multiplier))
         note_path, update_path, state_path = self._paths(update.token)
-        released = b"%d\n" % (self.released + 1) if answer.noise_multiplier else None
+        released = b"%d\n" % self.released if answer.noise_multiplier else None
         contents = {
             self._home.released: released,
             update_path: answer.tensors,

@@ -106,7 +106,7 @@ class Worker:
 
     @property
     def _resting(self) -> str | None:
-        delivered = all(entry.held for entry in self._outbox.entries.values())
+        delivered = self._step.activity != "training" and all(entry.held for entry in self._outbox.entries.values())
         return "it has sent its --max-updates" if delivered and self._floor.spent(self._outbox.released) else self._rest
 
     async def run(self, stay: bool) -> None:
@@ -165,7 +165,7 @@ class Worker:
             case Expired():
                 self._speak()
             case Orders():
-                self._orders = message
+                self._orders, self._downloads.receiver.slack = message, message.slack
                 self._outbox.settle(message.verdicts)
             case Want() if source := self._outbox.source(message.blob):
                 self._sender.send(self._session.topics.coordinator, source, message.chunks)
@@ -196,7 +196,7 @@ class Worker:
             )
             self._offer(welcome)
         self._pause = min(self._pause, welcome.heartbeat if welcome else _HELLO_INTERVAL)
-        self._beat_at = self._clock() + self._pause
+        self._beat_at = self._clock() + self._pause * self._orders.slack
         self._pause *= 2
         self._rescheduled.set()
 
@@ -212,7 +212,7 @@ class Worker:
                 continue
             silence = self._clock() - self._heard_at
             patience = MISSED_HEARTBEATS * self._welcome.heartbeat if self._welcome else _HELLO_INTERVAL
-            if (silent := silence > max(patience, _HELLO_INTERVAL)) and not self._cut_off:
+            if (silent := silence > max(patience, _HELLO_INTERVAL) * self._orders.slack) and not self._cut_off:
                 self._cut_off = True
                 self._reconcile()
             if silent and self._complaints.spend(3, self._clock()):
@@ -230,10 +230,12 @@ class Worker:
         if unsealed := outbox.unsealed(size := welcome.profile.chunk_size):
             return _Step("uploading", (unsealed[0], size), partial(outbox.seal, unsealed[0], size))
         assignment = orders.assignment if orders.assignment and orders.assignment.token not in outbox.entries else None
-        if self._resting is not None:
+        if self._rest is not None:
             assignment = None
         if assignment and self._step[:2] == ("training", (assignment.token, self._ready)):
             return self._step  # nothing that comes up meanwhile is worth starting again for
+        if self._floor.spent(outbox.released):
+            assignment = None
         if release := assignment.model if assignment else orders.latest:
             if self._downloads.model != release.blob.content:
                 broadcast = assignment is not None and assignment.broadcast
@@ -276,7 +278,8 @@ class Worker:
         # The next move is the coordinator's.
         if self._step.activity == "uploading" and (welcome := self._session.welcome) and self._beat_at < math.inf:
             self._offer(welcome)  # which says it all. A heartbeat follows if that is lost.
-            self._pause, self._beat_at = _FIRST_RETRY, min(self._beat_at, self._clock() + _FIRST_RETRY)
+            self._pause = _FIRST_RETRY
+            self._beat_at = min(self._beat_at, self._clock() + _FIRST_RETRY * self._orders.slack)
             self._rescheduled.set()
         else:
             self._speak()

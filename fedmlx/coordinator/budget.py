@@ -2,10 +2,12 @@
 
 import asyncio
 import sqlite3
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from fedmlx.config import Config
+from fedmlx.coordinator import versions
 from fedmlx.coordinator.draws import Usage
 from fedmlx.coordinator.store import Transaction
 from fedmlx.errors import FedmlxError
@@ -23,10 +25,12 @@ async def open_budget(db: Transaction, config: Config, task: Task, layout: Layou
     """A run is private from its first assignment to its last, in one way, or it is not private at all."""
     privacy, before = config.privacy, await db.get("privacy")
     way = privacy and (privacy.noise, privacy.sample_rate is not None)
-    if await db.one("SELECT 1 FROM assignments LIMIT 1") and way != (before and (before["noise"], before["sampled"])):
+    if await db.one("SELECT 1 FROM assignments LIMIT 1") and way != (
+        before and (before["noise"], bool(before["sample_rate"]))
+    ):
         if before is None:
             raise FedmlxError(f"this run has trained without [privacy], so no epsilon holds; leave it out, {_NEW_RUN}")
-        sampled = "a" if before["sampled"] else "no"
+        sampled = "a" if before["sample_rate"] else "no"
         raise FedmlxError(
             f'this run began under [privacy], with noise = "{before["noise"]}" and {sampled} sample_rate, and anything '
             f"else would void its epsilon; put that back, {_NEW_RUN}"
@@ -44,11 +48,14 @@ async def open_budget(db: Transaction, config: Config, task: Task, layout: Layou
             "this would void [privacy]: personal layers remember who was drawn, which sample_rate must hide"
         )
     budget = await asyncio.to_thread(Budget, config, await db.run("SELECT * FROM spending"))
-    if not budget.epsilon and not budget.affords(Counter()):
+    if not budget.affords(Counter()):
         raise FedmlxError(
             f"one round at privacy.noise_multiplier = {privacy.noise_multiplier} already costs more than "
             f"privacy.epsilon = {privacy.epsilon}; raise either"
         )
+    if before and any(before[key] != value for key, value in budget.terms.items()):
+        # They were drawn, or paid for, on the old terms.
+        await versions.end_assignments(db, "the privacy settings have changed", time.time())
     await budget.charge(db, None)
     return budget
 
@@ -67,7 +74,10 @@ class Budget:
             self._spent[client][Mechanism(multiplier, sample_rate)] = count
         self.at_client = privacy.noise == "client"
         self.secrecy = Secrecy(privacy.clip_norm, self.noise_multiplier if self.at_client else 0.0, rate < 1)
-        self.usage, self.epsilon = Usage(), 0.0
+        self.terms = {"budget": privacy.epsilon, "noise_multiplier": self.noise_multiplier} | {
+            key: getattr(privacy, key) for key in ("delta", "clip_norm", "noise", "sample_rate")
+        }
+        self.usage, self.epsilon = Usage(Counter({name: spent.total() for name, spent in self._spent.items()})), 0.0
         self._reckon(list(self._spent))
 
     def affords(self, spent: Counter[Mechanism]) -> bool:
@@ -78,13 +88,12 @@ class Budget:
         for name in names:
             spent = self._spent[name]
             self.epsilon = max(self.epsilon, accounting.epsilon(spent, self._privacy.delta))
-            self.usage.times[name] = spent.total()
             if not self.affords(spent):
                 self.usage.barred.add(name)
 
     async def charge(self, db: Transaction, clients: Iterable[str] | None) -> None:
         """Record a release that holds these clients' data, in the transaction that must precede it."""
-        privacy, sampled = self._privacy, self._privacy.sample_rate is not None
+        sampled = self._privacy.sample_rate is not None
         names = [] if clients is None else [_EVERYONE] if sampled else list(clients)
         for name in names:
             self._spent[name][self._mechanism] += 1
@@ -93,9 +102,7 @@ class Budget:
             "INSERT INTO spending VALUES (?, ?, ?, 1) ON CONFLICT DO UPDATE SET times = times + 1",
             [(name, *self._mechanism) for name in names],
         )
-        terms = {"budget": privacy.epsilon, "delta": privacy.delta, "noise_multiplier": self.noise_multiplier}
-        way = {"clip_norm": privacy.clip_norm, "noise": privacy.noise, "sampled": sampled}
-        await db.put("privacy", {"epsilon": self.epsilon, **terms, **way})
+        await db.put("privacy", {"epsilon": self.epsilon, **self.terms})
 
     async def exhausted(self, db: Transaction, version: int, fewest: int) -> bool:
         """Whether too few members can afford the round that starts from `version`, those already in it included."""

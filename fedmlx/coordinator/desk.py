@@ -34,6 +34,7 @@ class Seat:
     verdicts: dict[str, Verdict] = field(default_factory=dict)
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
     last_seen: float | None = None
+    slack: float = 1.0
 
     @property
     def finished(self) -> bool:
@@ -101,7 +102,8 @@ class Desk:
     def tell(self, name: str) -> None:
         seat = self.seats[name]
         latest = self.latest if seat.heartbeat.follow else None
-        orders = Orders(assignment=seat.assignment, verdicts=seat.verdicts, latest=latest, finished=self.finished)
+        seat.slack = self._uploads.receiver.slack = self._presence.slack
+        orders = Orders(seat.assignment, seat.verdicts, latest, self.finished, seat.slack)
         self._gateway.send(self._gateway.by_name[name], orders)
 
     def resting(self) -> list[str]:
@@ -158,7 +160,13 @@ class Desk:
     def _heard(self, name: str, beat: Heartbeat | None = None) -> None:
         self.seats[name].last_seen = time.time()
         ready = beat is not None and beat.ready == self._distribution.profile.manifest.content
-        self._presence.heard(name, self._clock(), ready=ready, resting=beat is not None and beat.resting is not None)
+        self._presence.heard(
+            name,
+            self._clock(),
+            self.seats[name].slack,
+            ready=ready,
+            resting=beat is not None and beat.resting is not None,
+        )
 
     async def _look_up(self, member: Member, tokens: Collection[str]) -> None:
         seat = self.seats[member.name]

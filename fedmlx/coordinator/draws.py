@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+from collections import Counter
 from collections.abc import Set
 from dataclasses import dataclass, field
 
@@ -12,9 +13,9 @@ _SYSTEM = random.SystemRandom()
 
 @dataclass(frozen=True)
 class Usage:
-    """Under `[privacy]`, how often each client has been charged, and who cannot afford it again."""
+    """Under `[privacy]`, how often each client has been asked, and who cannot afford it again."""
 
-    times: dict[str, int] = field(default_factory=dict)
+    times: Counter[str] = field(default_factory=Counter)
     barred: set[str] = field(default_factory=set)
 
 
@@ -30,5 +31,5 @@ def draw(config: Config, idle: Set[str], room: float, usage: Usage, number: int,
     elif rate := config.privacy.sample_rate:
         return sorted(client for client in idle if _SYSTEM.random() < rate)
     else:  # epsilon is that of the client who was asked most, so all take turns
-        ranked = sorted(idle, key=lambda client: (usage.times.get(client, 0), _SYSTEM.random()))
+        ranked = sorted(idle, key=lambda client: (usage.times[client], _SYSTEM.random()))
     return sorted(ranked[: int(min(room, len(ranked)))])

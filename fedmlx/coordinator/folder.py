@@ -61,7 +61,9 @@ class StateFolder:
         return files.exclusive(self.path / "setup.lock", f"another command is stuck setting up {self.path}", 30)
 
     def held(self, patience: float = 1.0) -> AbstractContextManager[None]:
-        complaint = f"a coordinator is running on {self.path}; stop it first, since one at a time holds a state folder"
+        complaint = (
+            f"a coordinator is running on {self.path.absolute()}; stop it first, as one at a time holds a state folder"
+        )
         return files.exclusive(self.path / "coordinator.lock", complaint, patience)
 
     @property

@@ -114,6 +114,11 @@ class Ledger:
         self.checkpoint = first
 
     async def commit(self, commit: Commit, bytes_down: int) -> Committed | Aborted:
+        if isinstance(outcome := await self._attempt(commit, bytes_down), Aborted):
+            self.checkpoint = await checkpoints.load(self._folder, self.head)  # which the step has used up
+        return outcome
+
+    async def _attempt(self, commit: Commit, bytes_down: int) -> Committed | Aborted:
         stage, before = commit.stage, self.head
         assert stage.job is not None
         by_token = {row["token"]: row for row in await self._store.read(assignments.UNDECIDED)}

@@ -6,6 +6,7 @@ from fedmlx.coordinator.events import Event, Gone, Online
 from fedmlx.protocol.limits import MISSED_HEARTBEATS
 
 PROBE = 5.0  # seconds in which a client that is said to be gone can show that it is not
+_CROWD = 250  # clients online, beyond which each is asked for fewer heartbeats, so that their sum stays the same
 
 
 class Presence:
@@ -21,13 +22,20 @@ class Presence:
     def __iter__(self) -> Iterator[str]:
         return iter(self._gone_at)
 
-    def heard(self, name: str, now: float, *, ready: bool = False, resting: bool = False) -> None:
-        """Any sign of life keeps a client online, but it comes online only once it is `ready` to train."""
+    @property
+    def slack(self) -> float:
+        return max(1.0, len(self._gone_at) / _CROWD)
+
+    def heard(self, name: str, now: float, slack: float, *, ready: bool = False, resting: bool = False) -> None:
+        """Any sign of life keeps a client online, but it comes online only once it is `ready` to train.
+
+        `slack` is what it was last told.
+        """
         if ready and (name not in self or resting != (name in self._resting)):
             self._emit(Gone(name) if resting else Online(name))
             (self._resting.add if resting else self._resting.discard)(name)
         if ready or name in self:
-            self._gone_at[name] = now + self._silence
+            self._gone_at[name] = now + self._silence * max(slack, self.slack)
             self._probed.discard(name)
 
     def doubt(self, name: str, now: float) -> bool:

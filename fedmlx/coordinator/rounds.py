@@ -208,8 +208,10 @@ class Rounds:
             return len(held) >= buffer and len(_clients(held)) >= min(buffer, self.config.rounds.min_clients)
         if self._sampled:  # one draw, and whatever comes of it, even nothing
             return self._draws > 0 and not self._live(now)
-        enough = 1 if self.stage.job == "evaluate" else self.config.rounds.min_clients
-        return len(held) >= self._target() or (len(held) >= enough and not self._live(now))
+        if self.stage.job == "evaluate":  # from those who are there, or the end of a run could wait for ever
+            asked = held or (not self._away and (self._draws or not self._idle(now)))
+            return bool(asked) and not self._live(now)
+        return len(held) >= self._target() or (len(held) >= self.config.rounds.min_clients and not self._live(now))
 
     def _idle(self, now: float) -> set[str]:
         """Who could take an assignment. In buffered mode one whose update is held can, until the buffer is full."""
@@ -247,6 +249,7 @@ class Rounds:
             for client in draw(self.config, idle, room, self._usage, number, self._draws)
         )
         self.tickets |= {ticket.token: ticket for ticket in drawn}
+        self._usage.times.update(ticket.client for ticket in drawn)
         self._started, self._draws = True, self._draws + 1
         return drawn
 

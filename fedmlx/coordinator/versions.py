@@ -205,6 +205,13 @@ async def prune(db: Transaction, config: "Config") -> set[int]:
     return ids
 
 
+async def end_assignments(db: Transaction, reason: str, now: float) -> None:
+    """All that have no verdict, while no daemon holds them."""
+    await db.run(
+        "UPDATE assignments SET verdict = 'not_needed', reason = ?, closed = ? WHERE verdict IS NULL", reason, now
+    )
+
+
 async def rollback(store: Store, number: int) -> None:
     """Make a kept round the newest again. Later rounds leave the history, but not the chain."""
     folder = store.folder
@@ -213,11 +220,7 @@ async def rollback(store: Store, number: int) -> None:
             target, now = await choose(db, number), time.time()
             target.check(folder)
             await db.run("UPDATE versions SET abandoned = 1 WHERE round > ?", number)
-            await db.run(
-                "UPDATE assignments SET verdict = 'not_needed', reason = 'rolled back', closed = ? "
-                "WHERE verdict IS NULL",
-                now,
-            )
+            await end_assignments(db, "rolled back", now)
             await append(
                 db,
                 folder.identity,

@@ -18,9 +18,12 @@ def towards(setting: str, published: Tensors, masters: Tensors) -> tuple[Tensors
 
     What the code loses stays in the masters, and so is part of the next difference.
     """
-    gaps = {name: np.asarray(master - published[name]) for name, master in masters.items()}
-    parts, seen = compression.compress(compression.codec(setting), gaps)
-    return _moved(published, seen), tensors.prefixed(_CODED, parts)
+    code, moved, parts = compression.codec(setting), Tensors(), Tensors()
+    for name, master in masters.items():
+        coded, seen = compression.compress(code, {name: np.asarray(master - published[name])})
+        moved |= _moved(published, seen)
+        parts |= tensors.prefixed(_CODED, coded)
+    return moved, parts
 
 
 def apply(setting: str, weights: Path, difference: Path) -> Tensors:

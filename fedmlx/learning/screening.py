@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -17,6 +18,7 @@ from fedmlx.learning.spool import TensorFile
 _LARGEST = 1e15
 _LARGEST_FLOAT16 = 65504.0
 _LARGEST_CODE = 128
+_UNREADABLE = (SafetensorError, ValueError, msgspec.DecodeError)
 
 
 def codecs(layout: Layout, code: Codec) -> dict[str, tuple[Codec, Shape]]:
@@ -65,14 +67,16 @@ def update_fault(path: Path, layout: Layout, code: Codec) -> str | None:
             ours, theirs = ({name: list(shape) for name, shape in side.items()} for side in (expected, found))
             return f"its tensors do not fit the model: {listing(mismatches(ours, theirs, 'in the update'), 3, '; ')}"
         return _first_fault(path, checks)
-    except (SafetensorError, ValueError) as error:
+    except _UNREADABLE as error:
         return f"it is not a safetensors file: {error}"
 
 
 def statistics_fault(path: Path) -> str | None:
     try:
+        if empty := [name for name, shape in shapes(path).items() if 0 in shape]:
+            return f"{listing(empty)} holds no numbers"
         return _first_fault(path, dict.fromkeys(shapes(path), ("F64", 1e100)))
-    except (SafetensorError, ValueError) as error:
+    except _UNREADABLE as error:
         return f"it is not a safetensors file: {error}"
 
 

@@ -134,7 +134,7 @@ class GlobalModel:
     def step(
         self, before: Checkpoint, updates: Sequence[Update], number: int, clients: int, noise_multiplier: float = 0.0
     ) -> tuple[Checkpoint, dict[str, float], list[Bearing]]:
-        """One round's move, which leaves `before` as it is. Returns the new checkpoint, and what the step measured."""
+        """One round's move: the new checkpoint, and what the step measured. To save memory, it uses `before` up."""
         context = RuleContext(
             round=number,
             clients=clients,
@@ -209,7 +209,8 @@ class GlobalModel:
         tensors.overwrite(optimizer.state, tensors.under(prefix, before.training))
         optimizer.learning_rate = schedules.rate(settings, number - 1)
         stepped = optimizer.apply_gradients({"tensors": gradients}, {"tensors": masters})["tensors"]
-        del gradients
+        del gradients, masters
+        before.training.clear()
         for name, value in stepped.items():
             mx.eval(value, optimizer.state["tensors"][name])
         return stepped, tensors.prefixed(prefix, tensors.flatten(optimizer.state)), metrics

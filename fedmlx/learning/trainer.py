@@ -59,6 +59,7 @@ class Trainer:
         step = self._step_function()
         losses, norms, rows, steps = mx.array(0.0), mx.array(0.0), 0, 0
         counts, began = Counter[str](), time.perf_counter()
+        rows_in_all = settings.epochs * datasets.size(data) if datasets.columns(data) or isinstance(data, list) else 0
         for group in islice(self._groups(data, context), settings.steps):
             if not own_rate and (not steps or (settings.schedule and settings.steps)):
                 done = context.round - 1 + steps / (settings.steps or 1)
@@ -75,7 +76,8 @@ class Trainer:
                     counts.update(self._task.throughput(*batch))
             rows, steps, seconds = rows + group_rows, steps + 1, time.perf_counter() - began
             rates = {f"{unit}_per_second": total / seconds for unit, total in counts.items()}
-            context.progress(step=steps, loss=loss, **rates)
+            share = steps / settings.steps if settings.steps else min(1.0, rows / rows_in_all) if rows_in_all else None
+            context.progress(share, step=steps, loss=loss, **rates)
         if not steps:
             raise FedmlxError("the task's batches gave nothing to train on")
         mx.eval(self._state)

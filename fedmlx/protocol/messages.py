@@ -120,6 +120,7 @@ class Orders(Value, frozen=True):
     verdicts: dict[Token, Verdict] = {}
     latest: Release | None = None
     finished: bool = False
+    slack: Annotated[float, Meta(ge=1)] = 1.0  # how many times longer than usual to wait before saying anything again
 
 
 class Update(Value, frozen=True):

@@ -2,18 +2,33 @@
 
 aiomqtt spends a task, an event and several turns of the loop on each packet, which costs more than encrypting it. So
 packets go through the paho client inside it, by paho's own interface for outside event loops. Connecting, subscribing,
-the keep-alive and errors remain aiomqtt's. This is the one file that knows its `_client` and `_disconnected`.
+the keep-alive and errors remain aiomqtt's. This is the one file that reaches into either library.
 """
 
 import asyncio
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from typing import Any, TypeVar
 
 import aiomqtt
 from paho.mqtt.client import MQTTMessage
 
 _AT_ONCE = 16  # packets that are read before anything else gets a turn
+
+T = TypeVar("T")
+
+
+def _mend_partial_writes(websocket: Any) -> None:
+    """paho's WebSocket returns 0 for a frame that has left only in part, upon which paho drops the packet."""
+    send = websocket.send
+
+    def send_or_wait(data: bytes) -> int:
+        if not (sent := int(send(data))):
+            raise BlockingIOError
+        return sent
+
+    websocket.send = send_or_wait
 
 
 class Connection(aiomqtt.Client):
@@ -22,20 +37,44 @@ class Connection(aiomqtt.Client):
         self._loop, self._drained = asyncio.get_running_loop(), asyncio.Event()
         self._drained.set()
         self._arrivals: list[MQTTMessage] = []
-        await self.__aenter__()
+        paho = self._client
+        paho.on_message, paho.on_publish = lambda client, _, message: self._arrivals.append(message), None
+        paho.on_socket_register_write = self._write_from_thread
+        connecting = asyncio.ensure_future(self.__aenter__())  # on a thread, which cannot be stopped
         try:
-            paho = self._client
-            paho.on_message, paho.on_publish = lambda client, _, message: self._arrivals.append(message), None
-            paho.on_socket_register_write = lambda *_: self._write_soon()
+            await asyncio.shield(connecting)
+        except BaseException:
+            connecting.add_done_callback(self._close)
+            raise
+        try:
+            paho.on_socket_register_write = self._write_soon
+            if self._client.transport == "websockets":
+                _mend_partial_writes(paho.socket())
             self.timeout = math.inf  # a slow link is no failure: the keep-alive finds a dead one
             yield
         finally:
             self.timeout = 1
-            with suppress(aiomqtt.MqttError):
-                await self.__aexit__(None, None, None)
-            self._drained.set()
-            # If the broker hung up just as we did, aiomqtt leaves an error unread, which asyncio would print.
-            self._disconnected.add_done_callback(lambda future: future.cancelled() or future.exception())
+            try:
+                with suppress(aiomqtt.MqttError):
+                    await self.__aexit__(None, None, None)
+            finally:
+                self._close(connecting)
+
+    def _close(self, connecting: asyncio.Future[Any]) -> None:
+        """After an error aiomqtt leaves the socket open, and the error unread, which asyncio would print."""
+        self._client._sock_close()
+        self._drained.set()
+        for future in (connecting, self._disconnected):
+            future.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+    async def _wait_for(self, fut: Awaitable[T], timeout: float | None) -> T:
+        """In place of `asyncio.wait_for`, which on Python 3.11 loses a cancellation that comes with the result."""
+        seconds = self.timeout if timeout is None else timeout
+        try:
+            async with asyncio.timeout(None if seconds == math.inf else seconds):
+                return await fut
+        except TimeoutError:
+            raise aiomqtt.MqttError("timed out") from None
 
     async def until_lost(self) -> None:
         await anext(self.messages)  # yields nothing, as packets go another way, but raises when the link breaks
@@ -46,7 +85,10 @@ class Connection(aiomqtt.Client):
     async def drained(self) -> None:
         await self._drained.wait()
 
-    def _write_soon(self) -> None:
+    def _write_from_thread(self, *_: object) -> None:
+        self._loop.call_soon_threadsafe(self._write)
+
+    def _write_soon(self, *_: object) -> None:
         self._drained.clear()
         self._loop.call_soon(self._write)
 

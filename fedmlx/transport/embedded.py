@@ -130,8 +130,9 @@ async def embedded_broker(
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
         raise FedmlxError(
-            f"the embedded broker cannot listen on {address.host}:{address.port}: {cause}. Choose another address "
-            "with --set broker.listen=HOST:PORT, or use a running broker by giving broker.url and no broker.listen"
+            f"the embedded broker cannot listen on {address.host}:{address.port}: {cause}. Stop what is listening "
+            "there; or change the port in broker.listen and in any broker.url, and make new invites; or use a running "
+            "broker by giving broker.url and no broker.listen"
         ) from None
     await broker.start()
     try:

@@ -102,6 +102,7 @@ class Receiver:
 
     def __init__(self) -> None:
         self._fetches: dict[bytes | None, _Fetch] = {}
+        self.slack = 1.0  # times longer to wait for a sender that serves a crowd
 
     async def deliver(self, packets: Iterable[bytes]) -> None:
         if awaited := [(fetch, packet) for packet in packets if (fetch := self._fetches.get(chunk_address(packet)))]:
@@ -133,7 +134,7 @@ class Receiver:
                     asked_at = clock()
                 fetch.arrived.clear()
                 started = clock()
-                if again := not await within(patience, fetch.arrived.wait()):
+                if again := not await within(patience * self.slack, fetch.arrived.wait()):
                     patience = min(2 * patience, _LONGEST_WAIT)
                     return True
                 heard()

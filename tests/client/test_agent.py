@@ -101,6 +101,17 @@ async def test_a_finished_update_outlives_its_agent(tmp_path):
         assert not hasattr(second.training, "performed") and not list((tmp_path / "home-a/outbox").iterdir())
 
 
+@virtual
+async def test_a_crowd_sends_fewer_heartbeats_and_nobody_counts_as_gone_for_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedmlx.coordinator.presence._CROWD", 0.25)  # so that three are twelve times a crowd
+    async with rig(tmp_path, linear.config(1, rounds={"start_with": 3})) as fleet:
+        for name, seconds in zip("abc", (1, 1, 500), strict=True):
+            await fleet.agent(name, seconds=seconds)
+        await fleet.running
+        assert await fleet.cohorts() == ["abc"]
+        assert 25 < sum(packet[1] == KINDS[Heartbeat] for _, packet in fleet.broker.traffic) < 60  # not 300
+
+
 @pytest.mark.parametrize("part", ["update", "note"])
 @virtual
 async def test_an_update_that_a_power_cut_has_damaged_is_trained_again(tmp_path, part):

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from fedmlx import FedmlxError, simulate
+from fedmlx.client.floor import Floor
+from fedmlx.concurrency import stop
 from fedmlx.coordinator import control, reports
 from tests.support import linear, scripted
 from tests.support.rig import query, rig, until, virtual
@@ -109,6 +111,19 @@ async def test_a_coordinator_that_stays_goes_on_when_the_total_is_raised(tmp_pat
         assert not (await reports.status(fleet.run.store))["finished"]
         await fleet.daemon.finished.wait()
         assert fleet.rounds_done() == 3
+
+
+@pytest.mark.parametrize("floor", [None, Floor(0.01, 1)])
+@virtual
+async def test_the_last_validation_does_not_wait_for_clients_that_are_gone_or_refuse_it(tmp_path, floor):
+    async with rig(tmp_path, linear.config(9, evaluation={"validation": 0.3})) as fleet:
+        running = [await fleet.agent(name, seconds=10, floor=floor) for name in "bc"]
+        await inside_round(fleet, 2)
+        await ask(fleet, "stop")
+        if floor is None:
+            await stop(*running)
+        await fleet.running
+        assert fleet.rounds_done() == (2 if floor else 1)
 
 
 @virtual

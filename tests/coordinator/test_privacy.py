@@ -140,6 +140,36 @@ async def test_what_was_released_stays_spent_across_restarts_and_rollbacks(tmp_p
             await scripted.run(np.ones((2, 2)), 99, state=tmp_path, **other)
 
 
+@pytest.mark.parametrize("where", ["coordinator", "client"])
+@virtual
+async def test_a_restart_with_less_noise_in_mid_round_neither_hides_it_nor_passes_the_budget(tmp_path, where):
+    def config(multiplier):
+        terms = {"noise": where, "noise_multiplier": multiplier, "epsilon": exact_epsilon(1, 1) + 0.01}
+        return linear.config(9, privacy=PLAIN | terms)
+
+    async with rig(tmp_path) as fleet:
+        async with fleet.coordinator(config(4)):
+            for name in "ab":
+                await fleet.agent(name, seconds=10)
+            await until(lambda: query(fleet.state, "SELECT 1 FROM assignments WHERE round = 2"))
+        with pytest.raises(FedmlxError, match="one round at"):
+            async with fleet.coordinator(config(0.5)):
+                pass
+        async with fleet.coordinator(config(1)):
+            await fleet.running
+            assert fleet.rounds_done() == 1
+
+
+@virtual
+async def test_a_client_that_never_delivers_is_not_drawn_out_of_turn(tmp_path):
+    rounds = {"min_clients": 1, "max_clients": 1, "start_with": 3, "timeout": 20}
+    async with rig(tmp_path, linear.config(4, rounds=rounds, privacy=PLAIN)) as fleet:
+        for name, seconds in zip("abc", (1, 1, 10**6), strict=True):
+            await fleet.agent(name, seconds=seconds)
+        await fleet.daemon.finished.wait()
+    assert query(fleet.state, "SELECT count(*) FROM assignments WHERE client = 'c'")[0][0] <= 2
+
+
 async def test_privacy_cannot_begin_after_a_plain_round(tmp_path):
     await scripted.run(np.ones((2, 2)), state=tmp_path)
     with pytest.raises(FedmlxError, match="no epsilon holds"):
