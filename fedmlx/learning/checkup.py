@@ -29,7 +29,7 @@ def trial(device: str) -> Trial:
     task = Task(_model, lambda model, x, y: nn.losses.cross_entropy(model(x), y, reduction="mean"))
     rng = np.random.default_rng(0)
     data = rng.random((10 * _BATCH, 784), np.float32), rng.integers(0, 10, 10 * _BATCH)
-    context = Context(round=1, name="", rng=rng, settings={}, progress=lambda **numbers: None)
+    context = Context(round=1, name="", rng=rng, settings={}, progress=lambda *share, **numbers: None)
     with hardware.using("cpu", 1):  # so that both devices start from the same bits
         model = roles.build(task, 0)
 

@@ -1,7 +1,6 @@
 """A version of the model as a compressed difference from the one before it."""
 
 import hashlib
-from collections.abc import Mapping
 from pathlib import Path
 
 import mlx.core as mx
@@ -21,7 +20,7 @@ def towards(setting: str, published: Tensors, masters: Tensors) -> tuple[Tensors
     code, moved, parts = compression.codec(setting), Tensors(), Tensors()
     for name, master in masters.items():
         coded, seen = compression.compress(code, {name: np.asarray(master - published[name])})
-        moved |= _moved(published, seen)
+        moved[name] = _moved(published[name], seen[name])
         parts |= tensors.prefixed(_CODED, coded)
     return moved, parts
 
@@ -38,15 +37,12 @@ def apply(setting: str, weights: Path, difference: Path) -> Tensors:
 
     coded = [name for name, value in old.items() if all(name + suffix in parts for suffix in code.parts(value.shape))]
     whole = {name: value for name, value in content.items() if not name.startswith(_CODED)}
-    return whole | _moved(old, {name: change(name) for name in coded})
+    return whole | {name: _moved(old[name], change(name)) for name in coded}
 
 
-def _moved(weights: Tensors, changes: Mapping[str, np.ndarray]) -> Tensors:
+def _moved(weight: mx.array, change: np.ndarray) -> mx.array:
     with mx.stream(mx.cpu):
-        moved = {
-            name: (weights[name] + mx.array(change)).astype(weights[name].dtype) for name, change in changes.items()
-        }
-        mx.eval(moved)
+        mx.eval(moved := (weight + mx.array(change)).astype(weight.dtype))
     return moved
 
 

@@ -175,14 +175,16 @@ class Learner:
         changes = alter({name: np.asarray(value - origins.get(name, 0)) for name, value in update.items()})
         return {name: mx.array(change) + origins.get(name, 0) for name, change in changes.items()}
 
-    def _compressed(self, update: Tensors, setting: str, owed: Tensors) -> tuple[Tensors, dict[str, np.ndarray]]:
+    def _compressed(self, update: Tensors, setting: str, owed: Tensors) -> tuple[Tensors, Tensors]:
         """Error feedback: what the code loses is kept with the client's state, and added to its next change."""
-        names = self._layout.named("trained")
-        changes = {name: np.asarray(update[name] + owed[name] if name in owed else update[name]) for name in names}
-        parts, seen = compression.compress(compression.codec(setting), changes)
-        exact = {name: value for name, value in update.items() if name not in changes}
-        with np.errstate(invalid="ignore"):
-            return exact | tensors.prefixed("", parts), {name: changes[name] - seen[name] for name in names}
+        code, coded, lost = compression.codec(setting), dict(update), Tensors()
+        for name in self._layout.named("trained"):  # one at a time, so that the same memory serves each
+            change = np.asarray(coded.pop(name)) + (np.asarray(owed.pop(name)) if name in owed else np.float32(0))
+            parts, seen = compression.compress(code, {name: np.asarray(change)})
+            coded |= tensors.prefixed("", parts)
+            with np.errstate(invalid="ignore"):
+                lost[name] = mx.array(np.subtract(change, seen[name], out=seen[name]))
+        return coded, lost
 
 
 def _table(settings: Client, number: int) -> dict[str, Any]:

@@ -141,7 +141,11 @@ def test_progress_gives_the_learnt_tokens_a_second(base, tmp_path, monkeypatch):
     data, client = task.load(tiny.shards(tmp_path)["a"]), config.parse(settings(1)).client
     monkeypatch.setattr(trainer, "time", SimpleNamespace(perf_counter=iter([10, 12, 13, 19]).__next__))
     context = fedmlx.Context(
-        round=1, name="a", rng=np.random.default_rng(0), settings={}, progress=lambda **report: reports.append(report)
+        round=1,
+        name="a",
+        rng=np.random.default_rng(0),
+        settings={},
+        progress=lambda share, **report: reports.append(report),
     )
     trainer.Trainer(task, task.model(), client).train(data, context, {}, {})
     assert [(report["step"], report["tokens_per_second"]) for report in reports] == [
