@@ -124,16 +124,10 @@ class Cohort:
         return np.array([1.0 if name in self._origins else (1 + u.staleness) ** -0.5 for u in self.updates])
 
     def mean(self, weights: Sequence[float], denominator: float) -> Reduce:
-        """Σ wᵢ Δᵢ / √(1 + sᵢ) / denominator, summed in the order given. Stale updates thus make a smaller step."""
-        shares = {name: (np.array(weights) / denominator * self.discounts(name)).tolist() for name in self._shapes}
-
-        def reduce(name: str, stack: np.ndarray) -> np.ndarray:
-            total = np.zeros(stack.shape[1], np.float32)
-            for share, row in zip(shares[name], stack, strict=True):
-                total += share * row
-            return total
-
-        return reduce
+        """Σ wᵢ Δᵢ / √(1 + sᵢ) / denominator. Stale updates thus make a smaller step."""
+        shares = np.array(weights) / denominator
+        by_name = {name: (shares * self.discounts(name)).astype(np.float32) for name in self._shapes}
+        return lambda name, stack: np.einsum("i,ij->j", by_name[name], stack)
 
     def fold(self, reduce: Reduce, settled: Mapping[str, np.ndarray] = {}) -> tuple[Arrays, list[Bearing]]:
         """The aggregate change to each tensor, by `reduce` unless it is `settled`, and each update's bearing."""

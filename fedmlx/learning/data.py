@@ -14,6 +14,7 @@ from fedmlx.learning.tensors import as_array
 from fedmlx.task import Task
 
 Batch = tuple[Any, ...]
+_GATHERED = 2**22  # bytes
 
 
 def load(task: Task, source: Any) -> Any:
@@ -79,13 +80,18 @@ def _like(data: Any, parts: list[Any]) -> Any:
 
 def batches(task: Task, data: Any, batch_size: int, rng: np.random.Generator) -> Iterator[Batch]:
     if task.batches:
-        source = task.batches(data, batch_size, rng)
-    else:
-        arrays, order = columns(data), rng.permutation(size(data))
-        source = (_taken(arrays, order[start : start + batch_size]) for start in range(0, len(order), batch_size))
-    for batch in source:
-        parts = batch if isinstance(batch, tuple | list) else (batch,)
-        yield tuple(as_array(part) if isinstance(part, np.ndarray | mx.array) else part for part in parts)
+        for batch in task.batches(data, batch_size, rng):
+            parts = batch if isinstance(batch, tuple | list) else (batch,)
+            yield tuple(as_array(part) if isinstance(part, np.ndarray | mx.array) else part for part in parts)
+        return
+    arrays, order = columns(data), rng.permutation(size(data))
+    # Several batches are gathered at once, since on small ones each operation costs more than its work.
+    batch_bytes = batch_size * sum(array.nbytes for array in arrays) // max(len(order), 1)
+    stride = batch_size * max(1, min(64, _GATHERED // max(batch_bytes, 1)))
+    for start in range(0, len(order), stride):
+        gathered = [as_array(array) for array in _taken(arrays, order[start : start + stride])]
+        cuts = list(range(batch_size, len(gathered[0]), batch_size))
+        yield from zip(*(mx.split(array, cuts) if cuts else [array] for array in gathered), strict=True)
 
 
 def holdout(task: Task, data: Any, fraction: float, rng: np.random.Generator) -> tuple[Any, Any]:

@@ -32,6 +32,25 @@ class Uncompilable(Exception):
     """Tracing failed and left the model unusable. The trainer has stopped compiling: load the model and try again."""
 
 
+class _Mean:
+    """A weighted mean of scalars that may not be ready yet. Adding one costs no operation, and no wait."""
+
+    def __init__(self) -> None:
+        self._values: list[mx.array] = []
+        self._weights: list[int] = []
+
+    def add(self, value: mx.array, weight: int) -> None:
+        if len(self._values) == 256:
+            self._values, self._weights = [self.value()], [sum(self._weights)]
+            mx.async_eval(self._values)
+        self._values.append(value)
+        self._weights.append(weight)
+
+    def value(self) -> mx.array:
+        weights = mx.array([float(weight) for weight in self._weights])
+        return (mx.stack(self._values) * weights).sum() / weights.sum()
+
+
 class Trainer:
     """One optimizer and one step function, compiled or not, serve every round and every simulated client."""
 
@@ -57,7 +76,8 @@ class Trainer:
         tensors.overwrite(self._optimizer.state, self._fresh | kept_optimizer)
         self._anchor.update(received if settings.proximal else {})
         step = self._step_function()
-        losses, norms, rows, steps = mx.array(0.0), mx.array(0.0), 0, 0
+        losses, norms, rows, steps = _Mean(), _Mean(), 0, 0
+        loss = mx.array(0.0)
         counts, began = Counter[str](), time.perf_counter()
         rows_in_all = settings.epochs * datasets.size(data) if datasets.columns(data) or isinstance(data, list) else 0
         for group in islice(self._groups(data, context), settings.steps):
@@ -66,12 +86,14 @@ class Trainer:
                 self._optimizer.learning_rate = schedules.rate(settings, done)
             group_rows, carried = sum(len(batch[0]) for batch in group), None
             for batch in group:
+                earlier = loss
                 loss, carried, norm = step(batch, carried, len(batch[0]) / group_rows, batch is group[-1])
-                earlier, losses = losses, losses + loss * len(batch[0])
-                norms = norms if norm is None else norms + norm
                 # The next batch is built while this step runs. No more is queued: macOS kills GPU work that runs long.
-                mx.async_eval(self._state, carried, losses, norms)
+                mx.async_eval(self._state, carried, loss, norm)
                 mx.eval(earlier)
+                losses.add(loss, len(batch[0]))
+                if norm is not None:
+                    norms.add(norm, 1)
                 if self._task.throughput:
                     counts.update(self._task.throughput(*batch))
             rows, steps, seconds = rows + group_rows, steps + 1, time.perf_counter() - began
@@ -82,7 +104,7 @@ class Trainer:
             raise FedmlxError("the task's batches gave nothing to train on")
         mx.eval(self._state)
         self._steps_taken += steps
-        return {"loss": losses / rows} | ({"grad_norm": norms / steps} if settings.clip_norm else {})
+        return {"loss": losses.value()} | ({"grad_norm": norms.value()} if settings.clip_norm else {})
 
     def _groups(self, data: Any, context: Context) -> Iterator[list[datasets.Batch]]:
         """The batches of each optimizer step, epoch after epoch."""
