@@ -214,7 +214,7 @@ def test_processes_over_a_broker_report_progress_and_keep_the_exported_adapter(p
         clients = json.loads(live.read_text())["clients"].values() if live.exists() else ()
         return next((client["progress"] for client in clients if client["progress"]), None)
 
-    assert eventually(progress).keys() == {"step", "loss", "tokens_per_second"}
+    assert eventually(progress).keys() == {"done", "step", "loss", "tokens_per_second"}
     for process in started:
         process.succeeds()
     processes.output("export", "fleet", "adapters")
