@@ -36,7 +36,7 @@ def report(title: str, runs: list[dict[str, Measure]]) -> None:
     for side, last in runs[-1].items():
         ratios = spread(run[reference].seconds / run[side].seconds for run in runs)
         memory = f"peak {max(run[side].megabytes for run in runs):.0f} MB" if last.megabytes else ""
-        traffic = f"up {last.bytes_up / 1e6:.1f} MB, down {last.bytes_down / 1e6:.1f} MB" if last.bytes_up else ""
+        traffic = f"up {last.bytes_up / 1e6:.3g} MB, down {last.bytes_down / 1e6:.3g} MB" if last.bytes_up else ""
         seconds = statistics.median(run[side].seconds for run in runs)
         print(f"  {side:18} {seconds:7.3f} s  speed {ratios:22} {memory:13} {traffic}", flush=True)
 
@@ -79,6 +79,7 @@ if __name__ == "__main__":
         "superlink": ("8x0.8 MB, idle clients", lambda: deployed(options.peers)),
         "batch50": ("simulation at batch 50", lambda: simulation(options.peers, 50)),
         "batch10": ("simulation at batch 10", lambda: simulation(options.peers, 10)),
+        "bytes": ("8x0.8 MB, by code", lambda: {code: ours.rounds(8, 0.8, 5, code) for code in ("none", "int4")}),
         "memory": ("10 MB, by clients", lambda: {f"{n} clients": ours.rounds(n, 10, 3) for n in (8, 64)}),
         "crowd": (
             "0.1 MB, by agents",

@@ -12,7 +12,7 @@ from fedmlx.concurrency import race, within
 from fedmlx.errors import FedmlxError
 from fedmlx.protocol.invites import Invite
 from fedmlx.protocol.keys import PublicKeys
-from fedmlx.protocol.limits import WINDOW
+from fedmlx.protocol.limits import FIRST_WINDOW
 from fedmlx.protocol.topics import Topics
 
 _AGREEMENT = 1e-2  # wide enough for a GPU that multiplies with a shorter mantissa
@@ -78,7 +78,7 @@ async def _time_broker(invite: Invite) -> None:
         carried, seconds, count = 0, 0.0, 1
         while seconds < 1:  # up to the bytes that a transfer keeps in flight
             seconds, carried = seconds + await echo(_PACKET, count), carried + count * _PACKET
-            count = min(2 * count, 8 * WINDOW)
+            count = min(2 * count, 8 * FIRST_WINDOW)
         print(f"broker      {1000 * latency:.1f} ms there and back; {carried / seconds / 1e6:.1f} MB a second each way")
 
     await race(link.run(), measure())

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 PATIENCE = 1.0  # seconds for which a slow receiver may hold up the others
+_TUNING_IN = 100  # receivers that can be expected to start listening in that time
 
 
 class Broadcast:
@@ -37,5 +38,5 @@ class Broadcast:
         if max(self._credit.values(), default=0) <= self._sent:
             self.wake_at = None
         elif chunks or self.wake_at is None:
-            self.wake_at = now + PATIENCE
+            self.wake_at = now + PATIENCE * (1 if self._sent else max(1, len(self._receivers) / _TUNING_IN))
         return chunks

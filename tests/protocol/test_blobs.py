@@ -82,3 +82,12 @@ def test_a_silent_receiver_holds_up_a_broadcast_only_briefly_and_catches_up_alon
     assert broadcast.ask("b", [0, 1, 2], False) == [0, 1]
     assert broadcast.ask("a", [1], True) == [1]
     assert broadcast.ask("latecomer", [5], False) == [5]
+
+
+def test_a_crowd_gets_longer_to_tune_in_but_not_to_keep_up():
+    broadcast = Broadcast(map(str, range(1000)))
+    for name in "01":
+        broadcast.ask(name, [0], again=False)
+    assert [list(broadcast.due(now)) for now in (0, 9.9, 10)] == [[], [], [0]]
+    broadcast.ask("0", [1], again=False)
+    assert [list(broadcast.due(now)) for now in (10, 11)] == [[], [1]]
