@@ -213,13 +213,13 @@ def test_when_the_service_manager_fails_the_user_is_told_what_to_run(machine):
 
 
 @pytest.mark.parametrize("system", ["Linux", "Darwin"])
-def test_a_refused_service_ends_with_the_status_that_is_not_restarted(machine, monkeypatch, system):
+def test_a_refused_service_ends_with_the_status_that_is_not_restarted(machine, monkeypatch, caplog, system):
     monkeypatch.setattr("platform.system", lambda: system)
     machine.install("--name=a")
     (unit,) = machine.units()
     status = int(re.search(r"RestartPreventExitStatus=(\d+)", unit.read_text())[1]) if system == "Linux" else 0
-    told = machine.client(TASK, "--data=gone.npz", "--name=a", status=status, FEDMLX_SERVICE=unit.stem)
-    assert "there is no data at gone.npz" in told and unit.exists()
+    machine.client(TASK, "--data=gone.npz", "--name=a", status=status, FEDMLX_SERVICE=unit.stem)
+    assert "there is no data at gone.npz" in caplog.text and unit.exists()
     monkeypatch.setenv("FEDMLX_SERVICE", unit.stem)
     with pytest.raises(ZeroDivisionError), service.supervised():  # a crash is no refusal
         raise ZeroDivisionError
