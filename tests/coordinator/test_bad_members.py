@@ -16,6 +16,8 @@ def bias(value, dtype=np.float32, size=1):
     return {"content": tensors(bias=np.full(size, value, dtype))}
 
 
+# safetensors itself takes a list in place of a table.
+LISTED = b'{"weight":{"dtype":"F32","shape":[1,3],"data_offsets":[0,12]},"bias":["F32",[1],[12,16]]}'
 BAD = {
     "bias holds NaN or infinity": bias(np.nan),
     "bias holds NaN or infinity;": bias(-np.inf),
@@ -26,6 +28,7 @@ BAD = {
     "bias has dtype F64": bias(0, np.float64),
     "bias has dtype I32": bias(0, np.int32),
     "not a safetensors file": {"content": b"\xff" * 100},
+    "not a safetensors file: ": {"content": len(LISTED).to_bytes(8, "little") + LISTED + bytes(16)},
     "holds no tensors": {"blob": None},
     "has no examples": {"examples": 0},
     "claims -5 examples": {"examples": -5},
@@ -112,3 +115,30 @@ async def test_uploads_that_stall_do_not_hold_up_the_others(tmp_path):
             puppet.send(puppet.update(await puppet.assignment()))
         await fleet.running
         assert await fleet.cohorts() == ["abc"]
+
+
+@virtual
+async def test_statistics_with_no_numbers_are_refused(tmp_path):
+    task = Task(linear.model, linear.loss, statistics=lambda data: {"rows": 1}, prepare=lambda *_: None)
+    async with rig(tmp_path, linear.config(1, rounds={"min_clients": 1}), task) as fleet:
+        puppet = await fleet.puppet("p")
+        content = tensors(weight=None, bias=None, rows=np.zeros((0, 5)))
+        puppet.send(update := puppet.update(await puppet.assignment(), content))
+        assert (await puppet.verdict(update.token)).reason == "rows holds no numbers"
+
+
+@virtual
+async def test_a_commit_that_is_given_up_leaves_the_optimizers_moments_as_they_were(tmp_path):
+    calls = []
+
+    def rule(updates, context):
+        calls.append(context.round)
+        scale = math.nan if calls == [1, 2, 3] else 1 / sum(update.examples for update in updates)
+        return {name: scale * sum(u.examples * u.delta(name) for u in updates) for name in context.names}
+
+    config = linear.config(5, linear.ADAM["server"], rounds={"min_clients": 3}, aggregation={"rule": rule})
+    async with rig(tmp_path, config) as fleet:
+        for name in "abc":
+            await fleet.agent(name)
+        np.testing.assert_allclose(await fleet.weights(), linear.ADAM["after_each_round"][4], atol=1e-6)
+    assert calls == [1, 2, 3, 3, 4, 5]

@@ -14,6 +14,8 @@ from scipy import optimize, stats
 
 from fedmlx import FedmlxError, Task, simulate
 from fedmlx.client.floor import Floor
+from fedmlx.client.home import Home
+from fedmlx.client.outbox import Answer, Outbox
 from fedmlx.concurrency import stop
 from fedmlx.config import parse
 from fedmlx.coordinator import reports, versions
@@ -283,6 +285,15 @@ async def test_a_client_sends_no_more_than_its_max_updates_even_after_a_restart(
             assert fleet.rounds_done() == 2
             assert "resting: a" in (await reports.status(fleet.run.store))["waiting_for"]
             await stop(agent)
+
+
+async def test_a_noised_update_counts_even_if_its_step_is_cancelled_as_it_is_stored(tmp_path):
+    (home := Home(tmp_path)).outbox.mkdir()
+    outbox = Outbox(home, Floor())
+    adding = asyncio.create_task(outbox.add(Answer(1, Update("0" * 32, 1, None), b"noised", None, 1.0), 1024))
+    await asyncio.sleep(0)
+    await stop(adding)
+    assert outbox.released == 1 and not outbox.entries
 
 
 @virtual
