@@ -75,8 +75,7 @@ async def open_run(
 ) -> AsyncIterator[Run]:
     """With `strict`, every error in the task is raised."""
     config = await compute(with_functions, config, lambda name: lookup(name, Path()))
-    rule = config.aggregation.rule if callable(config.aggregation.rule) else None
-    model = await compute(lambda: GlobalModel(configured(task, config.options), config, rule))
+    model = await compute(lambda: GlobalModel(configured(task, config.options), config))
     with folder.create().held():
         files.sweep_partial(folder.path)
         async with open_store(folder) as store:

@@ -56,7 +56,7 @@ async def open_budget(db: Transaction, config: Config, task: Task, layout: Layou
     if before and any(before[key] != value for key, value in budget.terms.items()):
         # They were drawn, or paid for, on the old terms.
         await versions.end_assignments(db, "the privacy settings have changed", time.time())
-    await budget.charge(db, None)
+    await budget.save(db)
     return budget
 
 
@@ -91,10 +91,9 @@ class Budget:
             if not self.affords(spent):
                 self.usage.barred.add(name)
 
-    async def charge(self, db: Transaction, clients: Iterable[str] | None) -> None:
+    async def charge(self, db: Transaction, clients: Iterable[str]) -> None:
         """Record a release that holds these clients' data, in the transaction that must precede it."""
-        sampled = self._privacy.sample_rate is not None
-        names = [] if clients is None else [_EVERYONE] if sampled else list(clients)
+        names = [_EVERYONE] if self._privacy.sample_rate else list(clients)
         for name in names:
             self._spent[name][self._mechanism] += 1
         await asyncio.to_thread(self._reckon, names)
@@ -102,6 +101,9 @@ class Budget:
             "INSERT INTO spending VALUES (?, ?, ?, 1) ON CONFLICT DO UPDATE SET times = times + 1",
             [(name, *self._mechanism) for name in names],
         )
+        await self.save(db)
+
+    async def save(self, db: Transaction) -> None:
         await db.put("privacy", {"epsilon": self.epsilon, **self.terms})
 
     async def exhausted(self, db: Transaction, version: int, fewest: int) -> bool:

@@ -314,9 +314,7 @@ class Daemon:
         await self.finished.wait()
         began, desk = self._clock(), self._desk
         patience = max(_FAREWELL, 3 * self._config.broker.heartbeat)
-        while owed := [
-            name for name in {*self._expected, *self._presence} if desk.seats[name].heartbeat.activity != "finished"
-        ]:
+        while owed := [name for name in {*self._expected, *self._presence} if not desk.seats[name].finished]:
             leave_at = min(max(began, desk.last_fetch), began + self._config.rounds.timeout) + patience
             if self._clock() >= leave_at:
                 log.warning("%s did not hear that the run is over; --stay would wait", listing(sorted(owed)))

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 import msgspec
 
-from fedmlx.config.rules import ROBUST_RULES
 from fedmlx.config.tables import Aggregation
 from fedmlx.coordinator.events import Refused
 from fedmlx.coordinator.folder import StateFolder
@@ -25,11 +24,10 @@ def counts(rows: Sequence[sqlite3.Row], settings: Aggregation) -> list[float]:
 
 
 def updates(
-    rows: Sequence[sqlite3.Row], folder: StateFolder, layout: Layout, settings: Aggregation, number: int
+    rows: Sequence[sqlite3.Row], weights: Sequence[float], folder: StateFolder, layout: Layout, number: int
 ) -> list[Update]:
     codes = [msgspec.json.decode(row["settings"])["compression"] for row in rows]  # as assigned
     codecs = {code: screening.codecs(layout, compression.codec(code)) for code in set(codes)}
-    weights = [1.0] * len(rows) if settings.rule in ("uniform", *ROBUST_RULES) else counts(rows, settings)
     return [
         Update(row["client"], weight, number - row["round"], folder.update(row["token"]), codecs[code])
         for row, weight, code in zip(rows, weights, codes, strict=True)

@@ -190,7 +190,8 @@ class Ledger:
             after = self.model.prepare(self.checkpoint, [self._folder.update(row["token"]) for row in rows])
             return after, self._evaluate(after), []
         counts = held.counts(rows, self.config.aggregation)
-        updates = held.updates(rows, self._folder, self.model.layout, self.config.aggregation, stage.round)
+        weights = [1.0] * len(rows) if self.config.aggregation.rule == "uniform" else counts
+        updates = held.updates(rows, weights, self._folder, self.model.layout, stage.round)
         multiplier = self.budget.noise_multiplier if self.budget else 0.0
         after, of_step, bearings = self.model.step(self.checkpoint, updates, stage.round, members, multiplier)
         reports = [assignments.update_of(row["signed"]).metrics for row in rows]

@@ -54,10 +54,9 @@ async def invite(store: Store, access: BrokerAccess, uses: int, seconds: float) 
 
 async def open_invites(store: Store) -> list[dict[str, Any]]:
     """Those that would still let a client in, without their secrets."""
-    async with store.reading() as db:
-        rows = await db.run(
-            f"{_INVITES} WHERE closed IS NULL AND expires >= ? AND used < uses ORDER BY created", time.time()
-        )
+    rows = await store.read(
+        f"{_INVITES} WHERE closed IS NULL AND expires >= ? AND used < uses ORDER BY created", time.time()
+    )
     return [{"id": row["id"], "uses_left": row["uses"] - row["used"], "expires": row["expires"]} for row in rows]
 
 

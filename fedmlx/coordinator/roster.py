@@ -21,8 +21,7 @@ _NONE = {"updates": 0, "examples": 0, "last_round": None, "norm": None, "angle":
 
 async def roster(store: Store) -> dict[str, list[dict[str, Any]]]:
     members = (await reports.status(store))["clients"]
-    async with store.reading() as db:
-        rows = await db.run(_CONTRIBUTIONS, _RECENT, _RECENT)
+    rows = await store.read(_CONTRIBUTIONS, _RECENT, _RECENT)
     given = {row["client"]: {key: row[key] for key in _NONE} for row in rows}
     return {
         "clients": [member | given.get(member["name"], _NONE) for member in members],

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Literal
 
-from fedmlx.config import Config
+from fedmlx.config import Config, tables
 from fedmlx.config.rules import ROBUST_RULES
 from fedmlx.coordinator.draws import Usage, derive, draw
 from fedmlx.coordinator.events import (
@@ -166,6 +166,10 @@ class Rounds:
         return effects
 
     @property
+    def _limits(self) -> tables.Rounds:
+        return self.config.rounds
+
+    @property
     def _buffered(self) -> bool:
         return self.config.aggregation.mode == "buffered" and self.stage.job == "train"
 
@@ -186,15 +190,11 @@ class Rounds:
         return [ticket for ticket in pending if ticket.client in self.online or ticket.client in self._away]
 
     def _quorum(self) -> int:
-        return (
-            self.config.rounds.min_clients
-            if self._started
-            else self.config.rounds.start_with or self.config.rounds.min_clients
-        )
+        return self._limits.min_clients if self._started else self._limits.start_with or self._limits.min_clients
 
     def _target(self) -> float:
         """How many updates make a round. Statistics and the last evaluation hear everyone."""
-        return self.config.rounds.max_clients if self.stage.job == "train" else math.inf
+        return self._limits.max_clients if self.stage.job == "train" else math.inf
 
     def _obsolete(self, ticket: Ticket) -> str | None:
         if self._buffered and ticket.stage.job == "train":
@@ -205,13 +205,13 @@ class Rounds:
     def _complete(self, now: float) -> bool:
         held, buffer = self._held(), self.config.aggregation.buffer
         if self._buffered:
-            return len(held) >= buffer and len(_clients(held)) >= min(buffer, self.config.rounds.min_clients)
+            return len(held) >= buffer and len(_clients(held)) >= min(buffer, self._limits.min_clients)
         if self._sampled:  # one draw, and whatever comes of it, even nothing
             return self._draws > 0 and not self._live(now)
         if self.stage.job == "evaluate":  # from those who are there, or the end of a run could wait for ever
             asked = held or (not self._away and (self._draws or not self._idle(now)))
             return bool(asked) and not self._live(now)
-        return len(held) >= self._target() or (len(held) >= self.config.rounds.min_clients and not self._live(now))
+        return len(held) >= self._target() or (len(held) >= self._limits.min_clients and not self._live(now))
 
     def _idle(self, now: float) -> set[str]:
         """Who could take an assignment. In buffered mode one whose update is held can, until the buffer is full."""
@@ -230,8 +230,8 @@ class Rounds:
             return ()
         if self._buffered:
             room = self._target() - len(live)
-        elif len(held) + len(live) < self.config.rounds.min_clients:
-            room = self._target() + self.config.rounds.spare_clients - len(held) - len(live)
+        elif len(held) + len(live) < self._limits.min_clients:
+            room = self._target() + self._limits.spare_clients - len(held) - len(live)
         else:
             return ()
         if room <= 0 or not idle or (self._sampled and self._draws):
@@ -244,7 +244,7 @@ class Rounds:
                 client,
                 self.stage,
                 derive("train", seed, number, client, repeats[client]),
-                now + self.config.rounds.timeout,
+                now + self._limits.timeout,
             )
             for client in draw(self.config, idle, room, self._usage, number, self._draws)
         )

@@ -36,7 +36,7 @@ def apply(setting: str, weights: Path, difference: Path) -> Tensors:
         return compression.decoded(code, own, shape)
 
     coded = [name for name, value in old.items() if all(name + suffix in parts for suffix in code.parts(value.shape))]
-    whole = {name: value for name, value in content.items() if not name.startswith(_CODED)}
+    whole = tensors.without(_CODED, content)
     return whole | {name: _moved(old[name], change(name)) for name in coded}
 
 

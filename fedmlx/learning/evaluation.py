@@ -1,4 +1,4 @@
-"""Measuring a model on data, and pooling what several clients measured."""
+"""Measuring a model on data."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping

@@ -73,9 +73,10 @@ def update_fault(path: Path, layout: Layout, code: Codec) -> str | None:
 
 def statistics_fault(path: Path) -> str | None:
     try:
-        if empty := [name for name, shape in shapes(path).items() if 0 in shape]:
+        found = shapes(path)
+        if empty := [name for name, shape in found.items() if 0 in shape]:
             return f"{listing(empty)} holds no numbers"
-        return _first_fault(path, dict.fromkeys(shapes(path), ("F64", 1e100)))
+        return _first_fault(path, dict.fromkeys(found, ("F64", 1e100)))
     except _UNREADABLE as error:
         return f"it is not a safetensors file: {error}"
 

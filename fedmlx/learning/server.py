@@ -49,9 +49,8 @@ class Checkpoint:
 
 
 class GlobalModel:
-    def __init__(self, task: Task, config: Config, rule: Rule | None = None) -> None:
-        """`rule` is the user's own, if `aggregation.rule` names one."""
-        self.task, self.config, self._rule = task, config, rule
+    def __init__(self, task: Task, config: Config) -> None:
+        self.task, self.config = task, config
         self._model = roles.build(task, config.seed)
         self._describe()
         self._test_data: object = None
@@ -176,7 +175,8 @@ class GlobalModel:
             reduce = robust.rule(settings.rule, cohort, settings.tolerance)
         else:
             reduce = cohort.mean(counts, privacy.denominator if privacy else sum(counts))
-        changes, bearings = cohort.fold(reduce, self._by_own_rule(self._rule, updates, context) if self._rule else {})
+        settled = self._by_own_rule(settings.rule, updates, context) if callable(settings.rule) else {}
+        changes, bearings = cohort.fold(reduce, settled)
         if central:
             for change in changes.values():
                 noise.add(change, noise_multiplier * central.clip_norm / central.denominator)
