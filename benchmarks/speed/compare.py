@@ -50,7 +50,7 @@ def transfer(peers: str, size: str) -> dict[str, Measure]:
 
 
 def deployed(peers: str) -> dict[str, Measure]:
-    """Few rounds, as each of Flower's takes half a minute."""
+    """Few rounds, as each of Flower's takes many seconds."""
     return {
         "Flower, SuperLink": script(peers, "flower_superlink.py", 8, 0.8, 3),
         "fedmlx": ours.rounds(*SIZES["8x0.8"]),
