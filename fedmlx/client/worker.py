@@ -20,7 +20,7 @@ from fedmlx.client.training import Training
 from fedmlx.concurrency import Tasks, race, stop, within
 from fedmlx.protocol import packets
 from fedmlx.protocol.envelope import BadPacket
-from fedmlx.protocol.invites import Invite
+from fedmlx.protocol.invites import BrokerAccess, Invite
 from fedmlx.protocol.keys import Identity
 from fedmlx.protocol.limits import MAX_AWAITED, MISSED_HEARTBEATS, Allowance
 from fedmlx.protocol.messages import (
@@ -59,6 +59,7 @@ class Worker:
 
     A simulation of thousands saves its disk by not having each of them `keep_model` once it has trained from it.
     `working` is told when the agent takes up an assignment, and when it has delivered it or given it up.
+    `learn` is told the brokers that the coordinator announces, before the agent reports that it is ready.
     """
 
     def __init__(
@@ -74,9 +75,10 @@ class Worker:
         keep_model: bool = True,
         working: Callable[[bool], None] = lambda working: None,
         floor: Floor | None = None,
+        learn: Callable[[list[BrokerAccess]], None] = lambda brokers: None,
     ) -> None:
         self._home, self._card, self._link, self._training = home, card, link, training
-        self._output, self._strict, self._keep_model = output, strict, keep_model
+        self._output, self._strict, self._keep_model, self._learn = output, strict, keep_model, learn
         self._session = Session(Identity(card.keys), card.name, Invite.decode(card.invite), hardware)
         self._floor = floor or Floor()
         self._outbox, self._sender, self._tasks = Outbox(home, self._floor), Sender(link), Tasks()
@@ -157,6 +159,7 @@ class Worker:
         match message:
             case Welcome():
                 self._welcome = message
+                self._link.pace(message.max_rate)
                 if not self._card.joined:
                     self._card = msgspec.structs.replace(self._card, joined=True)
                     self._home.save(self._card)
@@ -215,6 +218,8 @@ class Worker:
             if (silent := silence > max(patience, _HELLO_INTERVAL) * self._orders.slack) and not self._cut_off:
                 self._cut_off = True
                 self._reconcile()
+            if silent:
+                self._link.move_on()
             if silent and self._complaints.spend(3, self._clock()):
                 log.warning(
                     "the broker is there, but the coordinator has not answered for %.0f s; is it running?", silence
@@ -288,6 +293,7 @@ class Worker:
         fetch, self._ready = self._downloads.fetch, None
         profile = msgspec.msgpack.decode((await fetch(welcome.profile, self._home.profile)).read_bytes(), type=Profile)
         key = welcome.profile.content
+        self._learn(profile.brokers)
         await self._training.prepare(key, profile, self._output, partial(fetch, welcome.base, self._home.base))
         self._ready = key
 

@@ -11,6 +11,7 @@ Natural: TypeAlias = Annotated[int, Meta(ge=0, le=10**12)]
 Positive: TypeAlias = Annotated[float, Meta(gt=0, le=_HUGE)]
 NonNegative: TypeAlias = Annotated[float, Meta(ge=0, le=_HUGE)]
 Fraction: TypeAlias = Annotated[float, Meta(ge=0, lt=1)]
+Speed: TypeAlias = Annotated[float, Meta(ge=0.1, le=10**6)]
 
 
 class Table(Struct, frozen=True):
@@ -25,6 +26,7 @@ class Broker(Table, frozen=True):
     ca_file: str | None = None
     chunk_size: Annotated[int, Meta(ge=1024, le=2**20)] = 256 * 1024
     heartbeat: Annotated[float, Meta(ge=0.1, le=3600)] = 5.0
+    max_rate: Annotated[float, Meta(ge=1, le=10**6)] | None = None
 
 
 class Rounds(Table, frozen=True):
@@ -122,6 +124,9 @@ class Simulation(Table, frozen=True):
     message_loss: Fraction = 0.0
     message_duplication: Fraction = 0.0
     message_delay: NonNegative = 0.0
+    client_mbit: Speed | tuple[Speed, Speed] | None = None  # both ways, or down and up
+    coordinator_mbit: Speed | tuple[Speed, Speed] | None = None
+    round_trip_ms: Annotated[float, Meta(ge=0, le=10_000)] = 0.0
     hostile: Fraction = 0.0
     attack: str = "signs:10"
 

@@ -42,6 +42,7 @@ from fedmlx.coordinator.uploads import Uploads
 from fedmlx.coordinator.versions import Version
 from fedmlx.errors import listing
 from fedmlx.learning import schedules, screening
+from fedmlx.protocol.invites import BrokerAccess
 from fedmlx.protocol.messages import Assignment, Profile, Verdict, Welcome
 from fedmlx.protocol.topics import Topics
 from fedmlx.text import figures
@@ -78,8 +79,8 @@ class Daemon:
     def _config(self) -> Config:
         return self._ledger.config
 
-    async def open(self, stage: Stage) -> None:
-        """Take up the members and the assignments that the last coordinator left."""
+    async def open(self, stage: Stage, brokers: Sequence[BrokerAccess] = ()) -> None:
+        """Take up the members and the assignments that the last coordinator left. Members learn the `brokers`."""
         config, layout, emit = self._config, self._ledger.model.layout, self._events.put_nowait
         chunk_size, base_names = config.broker.chunk_size, list(screening.shapes(self._folder.base))
         profile = Profile(
@@ -89,6 +90,7 @@ class Daemon:
             validation=config.evaluation.validation,
             layout=layout,
             base_names=sorted(base_names),
+            brokers=list(brokers),
         )
         base = await file_source(self._folder.base, chunk_size) if base_names else None
         self._distribution = Distribution(
@@ -119,6 +121,7 @@ class Daemon:
         self._follow_control()
         await self._find_revoked()
         await self._react(Tick())
+        self._link.pace(config.broker.max_rate)
         self._link.subscribe(self._gateway.topics.coordinator)
 
     async def _resumed(self, row: sqlite3.Row) -> Ticket | None:
@@ -138,9 +141,12 @@ class Daemon:
 
     def _welcome(self, challenge: bytes) -> Welcome:
         profile, base = self._distribution.profile, self._distribution.base
-        heartbeat = self._config.broker.heartbeat
         return Welcome(
-            challenge=challenge, heartbeat=heartbeat, profile=profile.manifest, base=base.manifest if base else None
+            challenge=challenge,
+            heartbeat=self._config.broker.heartbeat,
+            profile=profile.manifest,
+            base=base.manifest if base else None,
+            max_rate=self._config.broker.max_rate,
         )
 
     def _assignment(self, ticket: Ticket, settings: dict[str, Any], broadcast: bool = False) -> Assignment:

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 
 from fedmlx.layout import Job, Layout
 from fedmlx.protocol.blobs import Manifest
+from fedmlx.protocol.invites import BrokerAccess
 from fedmlx.protocol.keys import KEYS_SIZE
 from fedmlx.protocol.limits import MAX_AWAITED, MAX_METRICS, WINDOW
 
@@ -32,6 +33,7 @@ class Profile(Value, frozen=True):
     validation: float
     layout: Layout
     base_names: list[str]  # the fixed and personal tensors that can be fetched
+    brokers: list[BrokerAccess] = []  # where the federation can be found, now or after a move
 
 
 class Difference(Value, frozen=True):
@@ -92,6 +94,7 @@ class Welcome(Value, frozen=True):
     heartbeat: Annotated[float, Meta(gt=0)]
     profile: Manifest
     base: Manifest | None = None
+    max_rate: Annotated[float, Meta(gt=0)] | None = None  # packets a second that the broker takes from a connection
 
 
 class Rejection(Value, frozen=True):

@@ -86,3 +86,9 @@ class Link(Protocol):
 
     async def flush(self) -> None:
         """Wait until all that was published has left, or is lost."""
+
+    def pace(self, per_second: float | None) -> None:
+        """Publish no more packets a second than this. The rest wait their turn."""
+
+    def move_on(self) -> None:
+        """Nobody answers at this broker, so try the next address, if there is another."""

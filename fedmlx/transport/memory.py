@@ -75,3 +75,9 @@ class MemoryLink:
 
     async def flush(self) -> None:
         await asyncio.sleep(0)
+
+    def pace(self, per_second: float | None) -> None:
+        """This broker takes any rate."""
+
+    def move_on(self) -> None:
+        """There is no other broker."""

@@ -73,6 +73,12 @@ class MqttLink:
         if self._up:
             await self._up.drained()
 
+    def pace(self, per_second: float | None) -> None:
+        pass
+
+    def move_on(self) -> None:
+        pass
+
     async def run(self, will: tuple[str, bytes] | None = None) -> None:
         """A broker that refuses us from the start is an error. One that served before may be mended, so we wait."""
         clock, pause, reported = asyncio.get_running_loop().time, 0.1, -math.inf
