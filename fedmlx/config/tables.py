@@ -124,8 +124,10 @@ class Simulation(Table, frozen=True):
     message_loss: Fraction = 0.0
     message_duplication: Fraction = 0.0
     message_delay: NonNegative = 0.0
-    client_mbit: Speed | tuple[Speed, Speed] | None = None  # both ways, or down and up
-    coordinator_mbit: Speed | tuple[Speed, Speed] | None = None
+    client_mbit: Speed | None = None
+    client_up_mbit: Speed | None = None
+    coordinator_mbit: Speed | None = None
+    coordinator_up_mbit: Speed | None = None
     round_trip_ms: Annotated[float, Meta(ge=0, le=10_000)] = 0.0
     hostile: Fraction = 0.0
     attack: str = "signs:10"
