@@ -121,9 +121,16 @@ def clients(folder: Folder, json: Json = False, state: State = None) -> None:
     members, invites = report["clients"], report["invites"]
     keys = ["updates", "examples", "last_round"]
     keys += [key for key in ("norm", "angle") if any(row[key] is not None for row in members)]
-    heading = ["client", "state", "last seen", *(key.replace("_", " ") for key in keys), "hardware"]
+    heading = ["client", "state", "last seen", *(key.replace("_", " ") for key in keys), "version", "hardware"]
     rows = [
-        [row["name"], _state(row), when(row["last_seen"]), *(figure(row[key]) for key in keys), row["hardware"]]
+        [
+            row["name"],
+            _state(row),
+            when(row["last_seen"]),
+            *(figure(row[key]) for key in keys),
+            row["version"] or "not given",
+            row["hardware"],
+        ]
         for row in members
     ]
     print_table([heading, *rows] if rows else [["No client has joined."]])

@@ -1,25 +1,26 @@
 """What an agent fetches from the coordinator, and above all its copy of the model."""
 
 import logging
-from collections.abc import Callable
 from pathlib import Path
 
 from fedmlx import files
 from fedmlx.client.home import Home
 from fedmlx.client.training import Training
 from fedmlx.protocol.blobs import Manifest
-from fedmlx.protocol.messages import Release, Want
+from fedmlx.protocol.messages import Release
 from fedmlx.protocol.topics import Topics
 from fedmlx.transport.link import Link
 from fedmlx.transport.transfer import Receiver
 
 log = logging.getLogger(__name__)
 
+COORDINATOR = "coordinator"  # an agent's only peer
+
 
 class Downloads:
-    def __init__(self, home: Home, link: Link, topics: Topics, training: Training, ask: Callable[[Want], None]) -> None:
-        self._home, self._link, self._topics, self._training, self._ask = home, link, topics, training, ask
-        self.receiver = Receiver()
+    def __init__(self, home: Home, link: Link, topics: Topics, training: Training, receiver: Receiver) -> None:
+        self._home, self._link, self._topics, self._training = home, link, topics, training
+        self._receiver = receiver
         self.model: str | None = None  # the content of `home.model`
 
     async def fetch(self, manifest: Manifest | None, path: Path, broadcast: bool = False) -> Path:
@@ -28,7 +29,7 @@ class Downloads:
         if broadcast:
             self._link.subscribe(topic)
         try:
-            await self.receiver.fetch(manifest, path, self._ask)
+            await self._receiver.fetch(COORDINATOR, manifest, path)
         finally:
             if broadcast:
                 self._link.unsubscribe(topic)

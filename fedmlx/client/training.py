@@ -6,13 +6,14 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import numpy as np
 
 from fedmlx.config.tables import Client
 from fedmlx.errors import FedmlxError
+from fedmlx.layout import Job
 from fedmlx.learning import data as datasets
 from fedmlx.learning import differences, evaluation, export, tensors
 from fedmlx.learning.learner import Alteration, Learner, Product, Work
@@ -126,7 +127,7 @@ class Training:
         def work() -> Work:
             data, validation = self._parts()
             return Work(
-                job=assignment.job,
+                job=cast(Job, assignment.job),  # the worker has refused any other
                 round=assignment.round,
                 name=self._name,
                 seed=assignment.seed,

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import msgspec
 
 from fedmlx.client.answers import answer
-from fedmlx.client.downloads import Downloads
+from fedmlx.client.downloads import COORDINATOR, Downloads
 from fedmlx.client.floor import Floor
 from fedmlx.client.home import Card, Home
-from fedmlx.client.outbox import Outbox
+from fedmlx.client.outbox import Answer, Outbox
 from fedmlx.client.session import Session
 from fedmlx.client.training import Training
 from fedmlx.concurrency import Tasks, race, stop, within
-from fedmlx.protocol import packets
+from fedmlx.protocol import abilities, packets
 from fedmlx.protocol.envelope import BadPacket
 from fedmlx.protocol.invites import BrokerAccess, Invite
 from fedmlx.protocol.keys import Identity
@@ -26,11 +26,14 @@ from fedmlx.protocol.limits import MAX_AWAITED, MISSED_HEARTBEATS, Allowance
 from fedmlx.protocol.messages import (
     Activity,
     Assignment,
+    Echo,
     Expired,
+    Failure,
     Goodbye,
     Heartbeat,
     Message,
     Orders,
+    Probe,
     Profile,
     Release,
     Want,
@@ -38,7 +41,7 @@ from fedmlx.protocol.messages import (
 )
 from fedmlx.text import printable
 from fedmlx.transport.link import Link, Status
-from fedmlx.transport.transfer import Sender
+from fedmlx.transport.transfer import Receiver, Sender
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +85,8 @@ class Worker:
         self._session = Session(Identity(card.keys), card.name, Invite.decode(card.invite), hardware)
         self._floor = floor or Floor()
         self._outbox, self._sender, self._tasks = Outbox(home, self._floor), Sender(link), Tasks()
-        self._downloads = Downloads(home, link, self._session.topics, training, self._send)
+        self._receiver = Receiver(lambda _, message: self._send(message), self._echoes)
+        self._downloads = Downloads(home, link, self._session.topics, training, self._receiver)
         self._clock = asyncio.get_running_loop().time
         self._welcome: Welcome | None = None  # the last one, which outlives its session so that training goes on
         self._orders = Orders()
@@ -105,6 +109,14 @@ class Worker:
             self._reconcile()
             if self._session.welcome is not None:
                 self._speak()
+
+    def _echoes(self, peer: str) -> bool:
+        return self._welcome is not None and abilities.PROBES in self._welcome.can
+
+    def _shortfall(self, needs: list[str]) -> str | None:
+        theirs = self._welcome.version if self._welcome else None
+        reason = abilities.shortfall(needs, abilities.OWN, abilities.version(), theirs)
+        return reason and printable(reason)
 
     @property
     def _resting(self) -> str | None:
@@ -138,14 +150,19 @@ class Worker:
     async def _listen(self) -> None:
         while True:
             item = await self._link.inbox.get()
-            if item is Status.UP or (item == packets.NUDGE_PACKET and self._nudges.spend(1, self._clock())):
-                self._heard_at = self._clock() if item is Status.UP else self._heard_at
+            if item is Status.UP:
+                self._heard_at = self._clock()
                 self._speak()
+                self._receiver.reconnected()
+            elif item == packets.NUDGE_PACKET and self._nudges.spend(1, self._clock()):
+                self._speak()
+                self._receiver.doubt(COORDINATOR)  # which nudges everyone when its own connection is new
             elif isinstance(item, Status):
                 self._beat_at, self._cut_off = math.inf, True
                 self._reconcile()
             elif packets.kind(item) == packets.CHUNK:
-                await self._downloads.receiver.deliver([item, *self._link.inbox.further_chunks()])
+                if await self._receiver.deliver([item, *self._link.inbox.further_chunks()]):
+                    self._hear(None)
             elif item != packets.NUDGE_PACKET:
                 try:
                     if message := self._session.open(item):
@@ -154,7 +171,8 @@ class Worker:
                     if self._complaints.spend(1, self._clock()):
                         log.warning("ignored a packet that is not the coordinator's: %s", printable(str(error)))
 
-    def _hear(self, message: Message) -> None:
+    def _hear(self, message: Message | None) -> None:
+        """None stands for a verified chunk, which is a sign of life too."""
         self._heard_at, self._cut_off = self._clock(), False
         match message:
             case Welcome():
@@ -168,10 +186,16 @@ class Worker:
             case Expired():
                 self._speak()
             case Orders():
-                self._orders, self._downloads.receiver.slack = message, message.slack
+                if message.requires != self._orders.requires and (shortfall := self._shortfall(message.requires)):
+                    log.warning("no work will come: %s", shortfall)
+                self._orders, self._receiver.requests.slack = message, message.slack
                 self._outbox.settle(message.verdicts)
             case Want() if source := self._outbox.source(message.blob):
                 self._sender.send(self._session.topics.coordinator, source, message.chunks)
+            case Probe():
+                self._sender.then(partial(self._send, Echo(blob=message.blob, number=message.number)))
+            case Echo():
+                self._receiver.echoed(COORDINATOR, message)
         self._reconcile()
 
     def _speak(self) -> None:
@@ -195,6 +219,8 @@ class Worker:
                     progress={} if secret or not assigned else self._training.progress,
                     follow=self._output is not None,
                     resting=self._resting,
+                    version=abilities.version(),
+                    can=list(abilities.OWN),
                 )
             )
             self._offer(welcome)
@@ -241,9 +267,11 @@ class Worker:
             return self._step  # nothing that comes up meanwhile is worth starting again for
         if self._floor.spent(outbox.released):
             assignment = None
+        if assignment and (shortfall := self._shortfall(abilities.of_assignment(assignment))):
+            return _Step("uploading", assignment.token, partial(self._decline, assignment, shortfall))
         if release := assignment.model if assignment else orders.latest:
             if self._downloads.model != release.blob.content:
-                broadcast = assignment is not None and assignment.broadcast
+                broadcast = assignment.broadcast if assignment else orders.broadcast
                 fetch = partial(self._downloads.fetch_model, release, broadcast)
                 return _Step("fetching", (release.blob.id, broadcast), fetch)
             if self._output and self._written != (made_from := (release.blob.content, release.round, outbox.accepted)):
@@ -300,6 +328,10 @@ class Worker:
     async def _write(self, output: Path, release: Release, made_from: Hashable) -> None:
         await self._training.export(self._home.model, await self._outbox.state(hopeful=False), output, release.round)
         self._written = made_from
+
+    async def _decline(self, assignment: Assignment, reason: str) -> None:
+        log.warning("round %d: %s", assignment.round, reason)
+        await self._outbox.add(Answer(assignment.round, Failure(token=assignment.token, error=reason)), 0)
 
     async def _perform(self, assignment: Assignment, chunk_size: int) -> None:
         state = await self._outbox.state(hopeful=True)

@@ -30,6 +30,7 @@ from fedmlx.coordinator.events import (
     Stage,
     Tick,
     Ticket,
+    Transferred,
 )
 from fedmlx.coordinator.gateway import Gateway
 from fedmlx.coordinator.housekeeping import Housekeeping
@@ -42,12 +43,12 @@ from fedmlx.coordinator.uploads import Uploads
 from fedmlx.coordinator.versions import Version
 from fedmlx.errors import listing
 from fedmlx.learning import schedules, screening
+from fedmlx.protocol import abilities
 from fedmlx.protocol.invites import BrokerAccess
 from fedmlx.protocol.messages import Assignment, Profile, Verdict, Welcome
-from fedmlx.protocol.topics import Topics
 from fedmlx.text import figures
 from fedmlx.transport.link import Link
-from fedmlx.transport.transfer import file_source, intact
+from fedmlx.transport.transfer import Receiver, file_source, intact
 
 log = logging.getLogger(__name__)
 
@@ -70,8 +71,9 @@ class Daemon:
         self._clock = asyncio.get_running_loop().time
         self._events: asyncio.Queue[Event] = asyncio.Queue()
         self._review = False  # whether to look, between rounds, at what was asked for
+        self._wake_at: float | None = None  # when the rounds next have a deadline
         self._refusals = Refusals()
-        self._presence = Presence(ledger.config.broker.heartbeat, self._events.put_nowait)
+        self._presence = Presence(ledger.config.broker, self._events.put_nowait)
         self._gateway = Gateway(store, link, self._refusals, self._welcome)
         self.finished = asyncio.Event()
 
@@ -93,10 +95,9 @@ class Daemon:
             brokers=list(brokers),
         )
         base = await file_source(self._folder.base, chunk_size) if base_names else None
-        self._distribution = Distribution(
-            self._link, Topics(self._folder.identity.public.id), profile, base, chunk_size
-        )
-        self._uploads = Uploads(self._folder, layout, chunk_size, emit, self._wall)
+        self._distribution = Distribution(self._link, gateway := self._gateway, profile, base, config.broker)
+        receiver = Receiver(lambda name, message: gateway.send(gateway.by_name[name], message), gateway.echoes)
+        self._uploads = Uploads(self._folder, layout, chunk_size, receiver, emit, self._wall)
         self._desk = Desk(
             self._store, self._gateway, self._distribution, self._uploads, self._presence, self._refusals, emit
         )
@@ -147,9 +148,11 @@ class Daemon:
             profile=profile.manifest,
             base=base.manifest if base else None,
             max_rate=self._config.broker.max_rate,
+            version=abilities.version(),
+            can=list(abilities.OWN),
         )
 
-    def _assignment(self, ticket: Ticket, settings: dict[str, Any], broadcast: bool = False) -> Assignment:
+    def _assignment(self, ticket: Ticket, settings: dict[str, Any]) -> Assignment:
         stage = ticket.stage
         assert stage.job is not None
         return Assignment(
@@ -158,10 +161,11 @@ class Daemon:
             round=stage.round,
             seed=ticket.seed,
             settings=settings,
-            model=self._distribution.releases[stage.version],
-            broadcast=broadcast,
+            model=(release := self._distribution.releases[stage.version]),
+            broadcast=self._distribution.listens(ticket.client, release),
             secrecy=self._ledger.budget.secrecy if self._ledger.budget else None,
             total=self._config.rounds.total,
+            requires=abilities.required([stage.job], settings),
         )
 
     async def run(self, stay: bool) -> None:
@@ -178,22 +182,26 @@ class Daemon:
     async def _decide(self) -> None:
         decided_at = self._clock()
         while True:
-            wake_at = self._rounds.wake_at(decided_at)
+            wake_at = self._wake_at = self._rounds.wake_at(decided_at)
             event = await within(None if wake_at is None else wake_at - self._clock(), self._events.get())
             decided_at = await self._react(event or Tick())
             if self._review and self._rounds.between(self._clock()):
                 self._review, stage = False, await self._ledger.review()
                 self._follow_control()
                 decided_at = await self._react(Restaged(stage))
+                self.house.write_status()
 
     def _follow_control(self) -> None:
         config = self._rounds.config = self._config
         self._rounds.paused = self._ledger.control.halt == "pause"
-        self._settings = msgspec.to_builtins(schedules.spanning(config.client, config.rounds.total))
+        self._settings = abilities.assigned_settings(schedules.spanning(config.client, config.rounds.total))
+        self._desk.requires = abilities.required([], self._settings)
 
     def _handle(self, event: Event, now: float) -> list[Effect]:
         """That event and those that wait behind it, so that a crowd shares one transaction."""
         effects: list[Effect] = []
+        if self._wake_at is not None and now >= self._wake_at:  # only now does it matter, so fast rounds never pay
+            effects += self._rounds.handle(Transferred(self._desk.progress.take(now)), now, more=True)
         while True:
             effects += self._rounds.handle(event, now, more := not self._events.empty())
             if not more or (effects and isinstance(effects[-1], Commit | Assign)):
@@ -252,11 +260,9 @@ class Daemon:
         match effect:
             case Assign(tickets):
                 names = [ticket.client for ticket in tickets]
-                listening = self._distribution.broadcast(tickets[0].stage.version, names)
+                self._distribution.broadcast(tickets[0].stage.version, {*names, *self._desk.followers()})
                 for ticket in tickets:
-                    self._desk.assign(
-                        ticket.client, self._assignment(ticket, self._settings, ticket.client in listening)
-                    )
+                    self._desk.assign(ticket.client, self._assignment(ticket, self._settings))
                 return names
             case Hold(ticket):
                 self._desk.decide(ticket.client, ticket.token, Verdict(outcome="held"))
@@ -292,6 +298,7 @@ class Daemon:
             self._distribution.retain(
                 {stage.version, *(ticket.stage.version for ticket in self._rounds.tickets.values())}
             )
+            self._distribution.broadcast(stage.version, desk.followers())
             for name in self._presence:
                 if desk.finished or was_finished or desk.seats[name].heartbeat.follow:
                     desk.top_up(name)
@@ -316,13 +323,14 @@ class Daemon:
             self._events.put_nowait(Tick())
 
     async def _farewell(self) -> None:
-        """Stay until all have heard of the end, or have had time to. One that is fetching the model gets longer."""
+        """Stay until all have heard of the end, or have had time to. A fetch that is moving is waited for."""
         await self.finished.wait()
         began, desk = self._clock(), self._desk
         patience = max(_FAREWELL, 3 * self._config.broker.heartbeat)
         while owed := [name for name in {*self._expected, *self._presence} if not desk.seats[name].finished]:
-            leave_at = min(max(began, desk.last_fetch), began + self._config.rounds.timeout) + patience
-            if self._clock() >= leave_at:
+            if any(name in desk.progress for name in owed):
+                began = self._clock()
+            if self._clock() >= (leave_at := began + patience):
                 log.warning("%s did not hear that the run is over; --stay would wait", listing(sorted(owed)))
                 return
             desk.spoke.clear()

@@ -13,13 +13,27 @@ from fedmlx.coordinator.distribution import Distribution
 from fedmlx.coordinator.events import Event, Link, Refused
 from fedmlx.coordinator.gateway import Admitted, Gateway, Member
 from fedmlx.coordinator.presence import Presence
+from fedmlx.coordinator.progress import STALLED, Progress
 from fedmlx.coordinator.refusals import Refusals
 from fedmlx.coordinator.store import Store
 from fedmlx.coordinator.uploads import Uploads
-from fedmlx.protocol import packets
+from fedmlx.protocol import abilities, packets
 from fedmlx.protocol.envelope import BadPacket
 from fedmlx.protocol.limits import MAX_AWAITED, MAX_METRIC_NAME
-from fedmlx.protocol.messages import Assignment, Failure, Goodbye, Heartbeat, Orders, Release, Update, Verdict, Want
+from fedmlx.protocol.messages import (
+    Assignment,
+    Echo,
+    Failure,
+    Goodbye,
+    Heartbeat,
+    Orders,
+    Probe,
+    Rejection,
+    Release,
+    Update,
+    Verdict,
+    Want,
+)
 from fedmlx.text import printable
 from fedmlx.transport.link import Inbox, Status
 
@@ -35,10 +49,18 @@ class Seat:
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
     last_seen: float | None = None
     slack: float = 1.0
+    version: str | None = None
+    shortfall: str | None = None  # why it must be upgraded before it can be given work
+    will: bool = False  # has come since its last message
 
     @property
     def finished(self) -> bool:
         return self.heartbeat.activity == "finished"
+
+    @property
+    def resting(self) -> str | None:
+        """Why it gets no work just now."""
+        return self.shortfall or self.heartbeat.resting
 
 
 class Desk:
@@ -58,7 +80,8 @@ class Desk:
         self.seats: defaultdict[str, Seat] = defaultdict(Seat)
         self.latest: Release | None = None
         self.finished = False
-        self.last_fetch = self._clock()
+        self.requires: list[str] = []
+        self.progress = Progress()
         self.spoke = asyncio.Event()
 
     async def listen(self, inbox: Inbox, expected: Callable[[], Iterable[str]]) -> None:
@@ -68,11 +91,18 @@ class Desk:
                 self._presence.forget()
                 self._emit(Link(up=item is Status.UP))
                 self.nudge(expected())
+                if item is Status.UP:
+                    self._uploads.receiver.reconnected()
+                else:
+                    for name in self.seats:
+                        self._distribution.deliveries.forget(name)
             elif (kind := packets.kind(item)) == packets.CHUNK:
                 await self._uploads.receiver.deliver([item, *inbox.further_chunks()])
             elif kind == packets.WILL:
-                if (member := self._gateway.by_id.get(item[2:])) and self._presence.doubt(member.name, self._clock()):
-                    self._gateway.nudge(member)
+                if member := self._gateway.by_id.get(item[2:]):
+                    self.seats[member.name].will = True
+                    if self._presence.doubt(member.name, self._clock()):
+                        self._gateway.nudge(member)
             elif admitted := await self._gateway.admit(item, self._clock()):
                 await self._hear(admitted)
                 self.spoke.set()
@@ -82,13 +112,18 @@ class Desk:
             self._gateway.nudge(self._gateway.by_name[name])
 
     def probe(self) -> None:
-        self.nudge(self._presence.check(self._clock()))
+        """Give up on the silent and the stalled. Nobody is to blame for a wait on the coordinator's own line."""
+        now, up, down = self._clock(), self._uploads.receiver.requests.window, self._distribution.deliveries.window
+        self.nudge(self._presence.check(now - min(max(up.delay, down.delay), STALLED)))
+        self.progress.moved(up.held_back() + down.held_back(), now)
+        self.progress.check(now)
 
     def assign(self, name: str, assignment: Assignment) -> None:
         self.seats[name].assignment = assignment
-        self.top_up(name)
+        self.top_up(name, assigned=True)
 
-    def top_up(self, name: str) -> None:
+    def top_up(self, name: str, assigned: bool = False) -> None:
+        self.progress.renew(name, assigned)
         member = self._gateway.by_name[name]
         member.messages.grant(20)
         member.chunks.grant(self._distribution.budget)
@@ -98,16 +133,28 @@ class Desk:
         seat.verdicts = dict([*seat.verdicts.items(), (token, verdict)][-MAX_AWAITED:])
         if seat.assignment and seat.assignment.token == token:
             seat.assignment = None
+            self.progress.ended(name)
 
     def tell(self, name: str) -> None:
         seat = self.seats[name]
         latest = self.latest if seat.heartbeat.follow else None
-        seat.slack = self._uploads.receiver.slack = self._presence.slack
-        orders = Orders(seat.assignment, seat.verdicts, latest, self.finished, seat.slack)
-        self._gateway.send(self._gateway.by_name[name], orders)
+        seat.slack = self._uploads.receiver.requests.slack = self._presence.slack
+        member, assignment = self._gateway.by_name[name], seat.assignment
+        if assignment and not member.can.issuperset(assignment.requires):  # it has come back as an older release
+            assignment = None
+        broadcast = latest is not None and self._distribution.listens(name, latest)
+        orders = Orders(assignment, seat.verdicts, latest, self.finished, seat.slack, self.requires, broadcast)
+        self._gateway.send(member, orders)
+
+    def followers(self) -> list[str]:
+        """Who will fetch a new version at once, though it has no assignment, and can do so from a broadcast."""
+        idle = (
+            name for name in self._presence if self.seats[name].heartbeat.follow and not self.seats[name].assignment
+        )
+        return [name for name in idle if abilities.FOLLOWING in self._gateway.by_name[name].can]
 
     def resting(self) -> list[str]:
-        return sorted(name for name in self._presence if self.seats[name].heartbeat.resting is not None)
+        return sorted(name for name in self._presence if self.seats[name].resting is not None)
 
     def describe(self) -> dict[str, dict[str, Any]]:
         return {name: self._described(name) for name in self._gateway.by_name}
@@ -118,8 +165,8 @@ class Desk:
         return {
             "online": online,
             "last_seen": seat.last_seen,
-            "activity": seat.heartbeat.activity if online else None,
-            "resting": printable(resting, 120) if online and (resting := seat.heartbeat.resting) else None,
+            "activity": ("resting" if seat.shortfall else seat.heartbeat.activity) if online else None,
+            "resting": printable(resting, 120) if online and (resting := seat.resting) else None,
             "progress": progress if online else {},
         }
 
@@ -127,22 +174,38 @@ class Desk:
         member, message = admitted.member, admitted.content
         name, seat = member.name, self.seats[member.name]
         open_token = seat.assignment.token if seat.assignment else None
+        if isinstance(message, Heartbeat):
+            self._take_heartbeat(member, message)
         self._heard(name, message if isinstance(message, Heartbeat) else None)
         if admitted.new_session:
             member.chunks.grant(self._distribution.budget)
+        # A client that cannot answer a probe shows a new connection only by the will that its last one left.
+        if admitted.new_session or (seat.will and not self._gateway.echoes(name)):
+            self._distribution.deliveries.forget(name)
+            self._uploads.receiver.doubt(name)
+        seat.will = False
         match message:
+            case Heartbeat(version=None) if seat.shortfall:
+                self._gateway.send(member, Rejection(reason=seat.shortfall))  # the only words that 0.1 would show
+                self._presence.left(name)
             case Heartbeat():
-                seat.heartbeat = message
                 seat.verdicts = {token: seat.verdicts[token] for token in message.awaiting if token in seat.verdicts}
                 await self._look_up(member, set(message.awaiting) - {open_token or ""})
                 self.tell(name)
             case Want():
-                self.last_fetch = self._clock()
-                self._distribution.serve(name, self._gateway.topics.client(member.keys.id), message)
+                if self._distribution.serve(name, message):
+                    self.progress.reached(name, message.blob, max(message.chunks), self._clock())
+            case Probe():
+                self._distribution.answer(name, message)
+            case Echo():
+                self._distribution.echoed(name, message)
+                self._uploads.receiver.echoed(name, message)
             case Update(token=token) if seat.assignment and token == open_token:
                 seat.verdicts = {}  # it has heard them, or its next heartbeat asks again
-                ask = partial(self._gateway.send, member)
-                self._uploads.offer(seat.assignment, message, admitted.signed, ask, partial(self._heard, name))
+                if self._gateway.echoes(name):  # it repeats its offer at once when its connection is new
+                    self._uploads.receiver.doubt(name)
+                self.progress.reached(name, token, 0, self._clock())
+                self._uploads.offer(name, seat.assignment, message, admitted.signed, partial(self._took, name, token))
             case Failure(token=token) if token == open_token:
                 self._emit(Refused(token, message.error))
             case Update(token=token) | Failure(token=token):
@@ -152,10 +215,29 @@ class Desk:
                 self.tell(name)
             case Goodbye():
                 self._presence.left(name)
+                self.progress.ended(name)
             case BadPacket() if open_token:
                 self._emit(Refused(open_token, str(message)))
             case _:
                 self._refusals.note(name, str(message) if isinstance(message, BadPacket) else "not a client's message")
+
+    def _take_heartbeat(self, member: Member, beat: Heartbeat) -> None:
+        name, seat, before = member.name, self.seats[member.name], self.seats[member.name].shortfall
+        seat.heartbeat, member.can = beat, frozenset(beat.can)
+        seat.version = beat.version and printable(beat.version, 40)
+        needs = [*self.requires, *(seat.assignment.requires if seat.assignment else ())]
+        seat.shortfall = abilities.shortfall(needs, member.can, seat.version, abilities.version())
+        if seat.shortfall and seat.shortfall != before:
+            self._refusals.note(name, seat.shortfall)
+        if beat.activity in ("preparing", "fetching", "uploading"):
+            self.progress.goes_on(name, self._clock())
+        else:
+            self.progress.ended(name)
+
+    def _took(self, name: str, token: str, chunks: int) -> None:
+        """A verified chunk is a sign of life."""
+        self._heard(name)
+        self.progress.reached(name, token, chunks, self._clock())
 
     def _heard(self, name: str, beat: Heartbeat | None = None) -> None:
         self.seats[name].last_seen = time.time()
@@ -165,7 +247,7 @@ class Desk:
             self._clock(),
             self.seats[name].slack,
             ready=ready,
-            resting=beat is not None and beat.resting is not None,
+            resting=self.seats[name].resting is not None,
         )
 
     async def _look_up(self, member: Member, tokens: Collection[str]) -> None:

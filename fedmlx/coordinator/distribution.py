@@ -2,28 +2,31 @@
 
 import asyncio
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
+from fedmlx.config.tables import Broker
+from fedmlx.coordinator.gateway import Gateway
 from fedmlx.protocol.blobs import Source
-from fedmlx.protocol.broadcast import Broadcast
-from fedmlx.protocol.messages import Difference, Profile, Release, Want
-from fedmlx.protocol.topics import Topics
+from fedmlx.protocol.deliveries import Deliveries
+from fedmlx.protocol.messages import Difference, Echo, Probe, Profile, Release, Want
 from fedmlx.transport.link import Link
 from fedmlx.transport.transfer import Sender, file_source
 
 
 class Distribution:
-    def __init__(self, link: Link, topics: Topics, profile: Profile, base: Source | None, chunk_size: int) -> None:
-        self._topics, self._chunk_size = topics, chunk_size
-        self._sender = Sender(link)
-        self.profile, self.base = Source.of(msgspec.msgpack.encode(profile), chunk_size), base
+    def __init__(self, link: Link, gateway: Gateway, profile: Profile, base: Source | None, broker: Broker) -> None:
+        self._gateway, self._chunk_size = gateway, broker.chunk_size
+        self._sender, self.deliveries = Sender(link), Deliveries(gateway.echoes, embedded=broker.listen is not None)
+        self.profile, self.base = Source.of(msgspec.msgpack.encode(profile), self._chunk_size), base
         self.releases: dict[int, Release] = {}
         self._sources = {source.id: source for source in (self.profile, base) if source}
-        self._broadcasts: dict[bytes, Broadcast] = {}
         self._versions: dict[bytes, int] = {}  # that each blob belongs to
         self._fetched: dict[str, int] = {}  # the version that each client last asked for
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
         self.model_bytes_sent = 0
 
     async def run(self) -> None:
@@ -55,38 +58,50 @@ class Distribution:
         self.releases = {version: release for version, release in self.releases.items() if version in versions}
         for blob in [blob for blob, version in self._versions.items() if version not in versions]:
             del self._sources[blob], self._versions[blob]
-            self._broadcasts.pop(blob, None)
+            self.deliveries.retire(blob)
 
-    def broadcast(self, version: int, receivers: Collection[str]) -> set[str]:
-        """Start a version's one broadcast, and its difference's. Returns those who should listen to either."""
-        release, listening = self.releases[version], set[str]()
-        near = {name for name in receivers if release.difference and self._fetched.get(name) == version - 1}
-        for blob, group in (
-            (release.blob, set(receivers) - near),
-            (release.difference and release.difference.blob, near),
-        ):
-            if blob and len(group) > 1 and blob.id not in self._broadcasts:
-                self._broadcasts[blob.id] = Broadcast(sorted(group))
-                listening |= group
-        return listening
+    def broadcast(self, version: int, receivers: Collection[str]) -> None:
+        """Send a version, or its difference, once for all of these who lack it."""
+        release = self.releases[version]
+        lacking = {name for name in receivers if self._fetched.get(name) != version}
+        near = {name for name in lacking if release.difference and self._fetched.get(name) == version - 1}
+        for blob, group in ((release.blob, lacking - near), (release.difference and release.difference.blob, near)):
+            if blob:
+                self.deliveries.broadcast(blob, group)
 
-    def serve(self, name: str, topic: str, want: Want) -> None:
+    def listens(self, name: str, release: Release) -> bool:
+        blobs = (release.blob, release.difference.blob) if release.difference else (release.blob,)
+        return any(self.deliveries.listens(name, blob.id) for blob in blobs)
+
+    def serve(self, name: str, want: Want) -> bool:
+        """Returns whether there are such chunks."""
         source = self._sources.get(want.blob)
         if source is None or max(want.chunks) >= source.chunks:
-            return
+            return False
         if source.id in self._versions:
             self._fetched[name] = self._versions[source.id]
-        broadcast = self._broadcasts.get(source.id)
-        self._sender.send(topic, source, broadcast.ask(name, want.chunks, want.again) if broadcast else want.chunks)
-        self._advance(source)
+        self.deliveries.want(name, source.manifest, want, self._loop.time())
+        self._send_what_is_due()
+        return True
 
-    def _advance(self, source: Source, woken_for: float = 0.0) -> None:
-        if broadcast := self._broadcasts.get(source.id):
-            loop, before = asyncio.get_running_loop(), broadcast.wake_at
-            self._sender.send(self._topics.broadcast(source.id), source, broadcast.due(max(loop.time(), woken_for)))
-            if broadcast.wake_at not in (None, before):
-                loop.call_at(broadcast.wake_at or 0.0, self._wake, source.id, broadcast.wake_at)
+    def answer(self, name: str, probe: Probe) -> None:
+        self._behind_the_chunks(name, self.deliveries.answer(name, probe))
 
-    def _wake(self, blob: bytes, moment: float) -> None:
-        if source := self._sources.get(blob):
-            self._advance(source, moment)
+    def echoed(self, name: str, echo: Echo) -> None:
+        self.deliveries.echoed(name, echo, self._loop.time())
+        self._send_what_is_due()
+
+    def _behind_the_chunks(self, name: str, message: Probe | Echo) -> None:
+        self._sender.then(partial(self._gateway.send, self._gateway.by_name[name], message))
+
+    def _send_what_is_due(self, woken_for: float = 0.0) -> None:
+        now, topics = max(self._loop.time(), woken_for), self._gateway.topics
+        for name, blob, chunks, probe in self.deliveries.due(now):
+            topic = topics.client(self._gateway.by_name[name].keys.id) if name else topics.broadcast(blob)
+            self._sender.send(topic, self._sources[blob], chunks)
+            if name and probe:
+                self._behind_the_chunks(name, probe)
+        if self._timer:
+            self._timer.cancel()
+        wake_at = self.deliveries.wake_at(now)
+        self._timer = None if wake_at is None else self._loop.call_at(wake_at, self._send_what_is_due, wake_at)

@@ -1,5 +1,6 @@
 """What goes into the state machine of `rounds`, and what comes out."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -53,6 +54,13 @@ class Delivered:
 class Refused:
     token: str
     reason: str
+
+
+@dataclass(frozen=True)
+class Transferred:
+    """Clients have spent these seconds on transfers that were moving, which do not count against their deadlines."""
+
+    seconds: Mapping[str, float]
 
 
 @dataclass(frozen=True)
@@ -111,5 +119,7 @@ class Commit:
     tickets: tuple[Ticket, ...]  # in name order, so that the result does not depend on who answered first
 
 
-Event: TypeAlias = Online | Gone | Revoked | Delivered | Refused | Committed | Restaged | Aborted | Link | Tick
+Event: TypeAlias = (
+    Online | Gone | Revoked | Delivered | Refused | Transferred | Committed | Restaged | Aborted | Link | Tick
+)
 Effect: TypeAlias = Assign | Hold | Close | Commit

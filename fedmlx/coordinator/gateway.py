@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from fedmlx.coordinator import membership
 from fedmlx.coordinator.refusals import Refusals
 from fedmlx.coordinator.store import Store
-from fedmlx.protocol import envelope, packets
+from fedmlx.protocol import abilities, envelope, packets
 from fedmlx.protocol.envelope import BadPacket, Counters, Header, Signed
 from fedmlx.protocol.keys import PublicKeys
 from fedmlx.protocol.limits import Allowance
-from fedmlx.protocol.messages import KINDS, Expired, Hello, Message, Rejection, Update, Want, Welcome
+from fedmlx.protocol.messages import KINDS, Echo, Expired, Hello, Message, Rejection, Update, Want, Welcome
 from fedmlx.protocol.topics import Topics
 from fedmlx.transport.link import Link
 
@@ -28,6 +28,7 @@ class Member:
     revoked: bool = False
     session: bytes | None = None
     challenge: bytes = field(default_factory=lambda: os.urandom(16))  # opens the next session, once
+    can: frozenset[str] = frozenset()  # as it has said in this session
     counters: Counters = field(default_factory=Counters)
     messages: Allowance = field(default_factory=lambda: Allowance(per_second=30, burst=200))
     chunks: Allowance = field(default_factory=lambda: Allowance(per_second=8, burst=64))
@@ -64,6 +65,9 @@ class Gateway:
     def send(self, member: Member, message: Message) -> None:
         if member.session is not None:
             self._send(member.keys, message, member.session, member.counters.next())
+
+    def echoes(self, name: str) -> bool:
+        return abilities.PROBES in self.by_name[name].can
 
     def nudge(self, member: Member) -> None:
         self._link.publish(self.topics.client(member.keys.id), packets.NUDGE_PACKET)
@@ -118,6 +122,7 @@ class Gateway:
             return None
         if new_session := header.session[16:] == member.challenge:
             member.session, member.challenge, member.counters = header.session, os.urandom(16), Counters()
+            member.can = frozenset()
         if header.session != member.session:
             answer(Expired())
         if header.session != member.session or not member.counters.admit(header):
@@ -131,7 +136,7 @@ class Gateway:
             content = signed.message()
         except BadPacket as error:
             content = error
-        allowance, cost = (member.chunks, len(content.chunks)) if isinstance(content, Want) else (member.messages, 1)
-        if not allowance.spend(cost, now):
+        allowance = member.chunks if isinstance(content, Want | Echo) else member.messages
+        if not allowance.spend(len(content.chunks) if isinstance(content, Want) else 1, now):
             content = BadPacket("a flood: far more messages than its work needs")
         return Admitted(member, content, signed, new_session)

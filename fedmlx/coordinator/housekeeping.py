@@ -21,6 +21,7 @@ _REMINDER = 300  # seconds
 class Housekeeping:
     def __init__(self, store: Store, rounds: Rounds, desk: Desk, refusals: Refusals) -> None:
         self._store, self._rounds, self._desk, self._refusals = store, rounds, desk, refusals
+        self._versions: dict[str, str | None] = {}  # as they were last stored
         self._clock = asyncio.get_running_loop().time
 
     async def run(self, look_for_commands: Callable[[], Awaitable[None]]) -> None:
@@ -38,7 +39,15 @@ class Housekeeping:
 
     async def save(self) -> None:
         await self._refusals.save(self._store)
+        await self._save_versions()
         self.write_status()
+
+    async def _save_versions(self) -> None:
+        versions = {name: seat.version for name, seat in self._desk.seats.items() if seat.last_seen is not None}
+        if versions != self._versions:
+            async with self._store.writing() as db:
+                await db.put("client_versions", (await db.get("client_versions") or {}) | versions)
+            self._versions = versions
 
     def _waiting_for(self) -> str:
         waiting, resting = self._rounds.waiting_for(self._clock()), self._desk.resting()

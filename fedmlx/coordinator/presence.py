@@ -1,17 +1,21 @@
 """Who is online, from heartbeats, wills and silence."""
 
+import math
 from collections.abc import Callable, Iterator
 
+from fedmlx.config.tables import Broker
 from fedmlx.coordinator.events import Event, Gone, Online
 from fedmlx.protocol.limits import MISSED_HEARTBEATS
 
 PROBE = 5.0  # seconds in which a client that is said to be gone can show that it is not
 _CROWD = 250  # clients online, beyond which each is asked for fewer heartbeats, so that their sum stays the same
+_SHARE_OF_RATE = 0.25  # of the packets that a broker takes, which answers to heartbeats may use
 
 
 class Presence:
-    def __init__(self, heartbeat: float, emit: Callable[[Event], None]) -> None:
-        self._silence, self._emit = max(MISSED_HEARTBEATS * heartbeat, PROBE), emit
+    def __init__(self, settings: Broker, emit: Callable[[Event], None]) -> None:
+        self._silence, self._emit = max(MISSED_HEARTBEATS * settings.heartbeat, PROBE), emit
+        self._crowd = min(_CROWD, _SHARE_OF_RATE * (settings.max_rate or math.inf) * settings.heartbeat)
         self._gone_at: dict[str, float] = {}  # for each client that is online
         self._probed: set[str] = set()
         self._resting: set[str] = set()  # online, but to the rounds as good as gone
@@ -24,7 +28,7 @@ class Presence:
 
     @property
     def slack(self) -> float:
-        return max(1.0, len(self._gone_at) / _CROWD)
+        return max(1.0, len(self._gone_at) / self._crowd)
 
     def heard(self, name: str, now: float, slack: float, *, ready: bool = False, resting: bool = False) -> None:
         """Any sign of life keeps a client online, but it comes online only once it is `ready` to train.

@@ -46,6 +46,7 @@ async def status(store: Store) -> dict[str, Any]:
     async with store.reading() as db:
         head, kept, ranking = await versions.head(db), await versions.kept(db), await db.get("best")
         total, privacy = await db.get("total"), await db.get("privacy")
+        releases = await db.get("client_versions") or {}
         clients = await db.run("SELECT name, hardware, revoked FROM clients ORDER BY name")
         refusals = await db.run("SELECT * FROM refusals ORDER BY last DESC LIMIT 20")
     best = versions.best(kept.values(), *ranking) if ranking else None
@@ -77,6 +78,7 @@ async def status(store: Store) -> dict[str, Any]:
             {
                 "name": row["name"],
                 "hardware": row["hardware"],
+                "version": releases.get(row["name"]),
                 "revoked": bool(row["revoked"]),
                 **whereabouts(row["name"]),
             }

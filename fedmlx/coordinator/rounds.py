@@ -31,6 +31,7 @@ from fedmlx.coordinator.events import (
     Revoked,
     Stage,
     Ticket,
+    Transferred,
 )
 from fedmlx.errors import listing
 from fedmlx.text import printable
@@ -129,6 +130,10 @@ class Rounds:
                 return [Hold(self.tickets[token])]
             case Refused(token, reason) if token in self.tickets and not self.tickets[token].held:
                 return [self._refuse(self.tickets[token], reason, now)]
+            case Transferred(seconds):
+                for token, ticket in self.tickets.items():
+                    if not ticket.held and ticket.client in seconds:
+                        self.tickets[token] = replace(ticket, deadline=ticket.deadline + seconds[ticket.client])
             case Aborted(refusals):
                 return [self._refuse(self.tickets[refusal.token], refusal.reason, now) for refusal in refusals]
             case Committed(stage):

@@ -15,8 +15,8 @@ from fedmlx.coordinator.folder import StateFolder
 from fedmlx.layout import Layout
 from fedmlx.learning import compression, screening
 from fedmlx.protocol.envelope import Signed
-from fedmlx.protocol.limits import MAX_STATISTICS, UPLOADS
-from fedmlx.protocol.messages import Assignment, Update, Want
+from fedmlx.protocol.limits import MAX_STATISTICS
+from fedmlx.protocol.messages import Assignment, Update
 from fedmlx.protocol.objections import objection
 from fedmlx.transport.transfer import Receiver
 
@@ -34,6 +34,7 @@ class Uploads:
         folder: StateFolder,
         layout: Layout,
         chunk_size: int,
+        receiver: Receiver,
         emit: Callable[[Event], None],
         wall: Callable[[], float],
     ) -> None:
@@ -42,19 +43,13 @@ class Uploads:
         self._size_limit = cache(lambda setting: screening.size_limit(layout, compression.codec(setting)))
         self._uploads: dict[str, _Intake] = {}
         self._retired: list[Path] = []
-        self._turns = asyncio.Semaphore(UPLOADS)
-        self.receiver = Receiver()
+        self.receiver = receiver
         self.tasks = Tasks()
 
     def offer(
-        self,
-        assignment: Assignment,
-        update: Update,
-        signed: Signed,
-        ask: Callable[[Want], None],
-        heard: Callable[[], None],
+        self, client: str, assignment: Assignment, update: Update, signed: Signed, advanced: Callable[[int], None]
     ) -> None:
-        """Ends in `Delivered` or `Refused`, unless it is discarded first."""
+        """Ends in `Delivered` or `Refused`, unless it is discarded first. `advanced` is told the chunks in hand."""
         earlier = self._uploads.get(update.token)
         if earlier and (earlier.sealed or earlier.upload.update.blob == update.blob):
             return
@@ -66,7 +61,7 @@ class Uploads:
         if earlier:  # the agent has restarted, and offers it under a new key
             earlier.task.cancel()
         self._uploads[update.token] = _Intake(
-            Upload(update, signed, self._wall()), self.tasks.spawn(self._take(assignment, update, ask, heard))
+            Upload(update, signed, self._wall()), self.tasks.spawn(self._take(client, assignment, update, advanced))
         )
 
     def __getitem__(self, token: str) -> Upload:
@@ -106,11 +101,9 @@ class Uploads:
             return f"it comes in chunks of {blob.chunk_size} bytes, not {self._chunk_size}"
         return None
 
-    async def _take(
-        self, assignment: Assignment, update: Update, ask: Callable[[Want], None], heard: Callable[[], None]
-    ) -> None:
+    async def _take(self, client: str, assignment: Assignment, update: Update, advanced: Callable[[int], None]) -> None:
         if update.blob:
-            await self.receiver.fetch(update.blob, self._folder.update(update.token), ask, self._turns, heard)
+            await self.receiver.fetch(client, update.blob, self._folder.update(update.token), advanced)
         self._uploads[update.token].sealed = True
         fault = await asyncio.to_thread(self._screen, assignment) if update.blob else None
         self._emit(Refused(update.token, fault) if fault else Delivered(update.token))

@@ -9,14 +9,13 @@ import hashlib
 import os
 import struct
 from collections.abc import Callable, Iterable
-from itertools import islice
+from itertools import accumulate
 from typing import Annotated
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from msgspec import Meta, Struct
 
-from fedmlx.protocol.limits import FIRST_WINDOW
 from fedmlx.protocol.packets import CHUNK, VERSION
 
 _DIGEST = 32
@@ -56,6 +55,13 @@ class Manifest(Struct, frozen=True):
     @property
     def chunks(self) -> int:
         return sum(map(self.count, self.levels))
+
+    @property
+    def short_chunks(self) -> dict[int, int]:
+        """The size of each level's last chunk, by number. All others are full."""
+        levels = self.levels
+        ends = accumulate(map(self.count, levels))
+        return {end - 1: size % self.chunk_size or self.chunk_size for end, size in zip(ends, levels, strict=True)}
 
     def count(self, size: int) -> int:
         return -(-size // self.chunk_size)
@@ -98,7 +104,7 @@ class Source:
 
 
 class Assembly:
-    """The receiving side of a blob: what to ask for next, and whether a chunk is the one that was signed.
+    """The receiving side of a blob: what is missing, and whether a chunk is the one that was signed.
 
     `on_disk` holds the chunk digests of what an interrupted transfer left. Chunks that match are not asked for again.
     """
@@ -108,7 +114,7 @@ class Assembly:
         self._cipher = AESGCM(manifest.key)
         self._levels = manifest.levels
         self._first = 0
-        self._asked: set[int] = set()
+        self._listed = 0  # chunks that `wanted` has dealt with
         self._enter(manifest.digests)
 
     def _enter(self, digests: bytes) -> None:
@@ -126,39 +132,40 @@ class Assembly:
     def complete(self) -> bool:
         return not self._missing
 
-    def wanted(self, window: int = FIRST_WINDOW, *, again: bool = False) -> list[int]:
-        """The chunks to ask for now: more once half the window is free or, `again`, all that are overdue."""
-        if again:
-            self._asked.clear()
-        if len(self._asked) > window // 2:
-            return []
-        numbers = list(islice((n for n in self._missing if n not in self._asked), window - len(self._asked)))
-        self._asked.update(numbers)
+    @property
+    def position(self) -> int:
+        """How many chunks are in hand."""
+        return self._first + self._manifest.count(self._size) - len(self._missing)
+
+    def wanted(self) -> list[int]:
+        """The chunks that are needed, each given once. With some on disk, later ones are known only from the lists."""
+        end = self._first + self._manifest.count(self._size) if self._on_disk else self._manifest.chunks
+        numbers = [n for n in range(self._listed, end) if n in self._missing or not self._on_disk]
+        self._listed = end
         return numbers
 
-    def accept(self, packet: bytes, write: Callable[[int, bytes], object]) -> bool:
-        """Take in a chunk if it is genuine and new. Content goes to `write(offset, bytes)`."""
-        number = _HEADER.unpack_from(packet)[3]
+    def accept(self, packet: bytes, write: Callable[[int, bytes], object]) -> int | None:
+        """Take in a chunk if it is genuine and new, and give its number. Content goes to `write(offset, bytes)`."""
+        number: int = _HEADER.unpack_from(packet)[3]
         if number not in self._missing:
-            return False
+            return None
         try:
             plain = self._cipher.decrypt(
                 number.to_bytes(12), memoryview(packet)[_HEADER.size :], packet[: _HEADER.size]
             )
         except InvalidTag:
-            return False
+            return None
         offset = (number - self._first) * self._manifest.chunk_size
         fits = len(plain) == min(self._manifest.chunk_size, self._size - offset)
         # Other members hold a model's key too, so only the signed digest vouches for a chunk.
         if not fits or hashlib.sha256(plain).digest() != self._missing[number]:
-            return False
+            return None
         if self._levels:
             self._list[offset : offset + len(plain)] = plain
         else:
             write(offset, plain)
         del self._missing[number]
-        self._asked.discard(number)
         if self._levels and not self._missing:
             self._first += self._manifest.count(self._size)
             self._enter(bytes(self._list))
-        return True
+        return number

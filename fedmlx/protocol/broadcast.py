@@ -1,5 +1,6 @@
 """Sending a blob once to many receivers, at a pace that they set."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 PATIENCE = 1.0  # seconds for which a slow receiver may hold up the others
@@ -14,29 +15,54 @@ class Broadcast:
     """
 
     def __init__(self, receivers: Iterable[str]) -> None:
-        self._sent = 0
-        self._credit = dict.fromkeys(receivers, 0)  # of those who set the pace
-        self._receivers = set(self._credit)
+        self.sent = 0
+        self._credit: dict[str, int] = {}  # of those who set the pace
+        self._receivers: set[str] = set()
         self._listening_from: dict[str, int] = {}
         self.wake_at: float | None = None
+        self.moved_at = math.inf  # when chunks last went out
+        self.ended = False
+        self.join(receivers)
+
+    def join(self, receivers: Iterable[str]) -> None:
+        self._credit |= dict.fromkeys(receivers, 0)
+        self._receivers.update(self._credit)
+
+    def tune_in_again(self, receiver: str) -> None:
+        """It has missed something, so it cannot count on any chunk that goes out before its next request."""
+        self._listening_from.pop(receiver, None)
+
+    def unsent(self, receiver: str) -> range:
+        """The chunks that it has asked for, and that wait for other receivers."""
+        return range(self.sent, self._credit.get(receiver, 0))
+
+    def end(self) -> dict[str, range]:
+        """Send no more to all. Returns what each receiver is still owed."""
+        owed = {receiver: self.unsent(receiver) for receiver in self._credit}
+        self._credit, self.ended = {}, True
+        return owed
 
     def ask(self, receiver: str, chunks: Sequence[int], again: bool) -> list[int]:
         """Note a request. Returns the chunks that the broadcast will not bring."""
         if receiver not in self._receivers:
             return list(chunks)
-        listening_from = self._listening_from.setdefault(receiver, self._sent)
-        if max(chunks) >= self._sent:
+        if again:
+            self.tune_in_again(receiver)
+        listening_from = self._listening_from.setdefault(receiver, self.sent)
+        if self.ended:
+            return [number for number in chunks if not listening_from <= number < self.sent]
+        if max(chunks) >= self.sent:
             self._credit[receiver] = max(self._credit.get(receiver, 0), max(chunks) + 1)
-        return [number for number in chunks if number < (self._sent if again else listening_from)]
+        return [number for number in chunks if number < listening_from]
 
     def due(self, now: float) -> range:
         """The chunks to send to all now. Call it after `ask`, and at `wake_at`."""
         if self.wake_at is not None and now >= self.wake_at:
-            self._credit = {receiver: credit for receiver, credit in self._credit.items() if credit > self._sent}
-        chunks = range(self._sent, max(self._sent, min(self._credit.values(), default=0)))
-        self._sent = chunks.stop
-        if max(self._credit.values(), default=0) <= self._sent:
+            self._credit = {receiver: credit for receiver, credit in self._credit.items() if credit > self.sent}
+        chunks = range(self.sent, max(self.sent, min(self._credit.values(), default=0)))
+        self.sent, self.moved_at = chunks.stop, now if chunks else self.moved_at
+        if max(self._credit.values(), default=0) <= self.sent:
             self.wake_at = None
         elif chunks or self.wake_at is None:
-            self.wake_at = now + PATIENCE * (1 if self._sent else max(1, len(self._receivers) / _TUNING_IN))
+            self.wake_at = now + PATIENCE * (1 if self.sent else max(1, len(self._receivers) / _TUNING_IN))
         return chunks

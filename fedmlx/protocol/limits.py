@@ -8,8 +8,9 @@ MAX_METRIC_NAME = 64
 MAX_AWAITED = 64  # verdicts asked for in one heartbeat
 MAX_STATISTICS = 16 * 2**20  # bytes
 
-FIRST_WINDOW, WINDOW = 8, 32  # chunks that a receiver asks for ahead: at first, and at most while they come quickly
-UPLOADS = 16  # at a time, so that the fleet's credit of at most 512 chunks stays below a broker's queue of 1,000
+WANT = 32  # chunks in one request
+PEER_WINDOW = 128  # chunks in flight to or from one peer, however fast its line
+FLEET_WINDOW = 512  # and in all, which stays below a broker's queue of 1,000
 MISSED_HEARTBEATS = 6  # before a peer counts as gone
 
 

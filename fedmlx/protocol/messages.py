@@ -8,16 +8,17 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
-from fedmlx.layout import Job, Layout
+from fedmlx.layout import Layout
 from fedmlx.protocol.blobs import Manifest
 from fedmlx.protocol.invites import BrokerAccess
 from fedmlx.protocol.keys import KEYS_SIZE
-from fedmlx.protocol.limits import MAX_AWAITED, MAX_METRICS, WINDOW
+from fedmlx.protocol.limits import MAX_AWAITED, MAX_METRICS, PEER_WINDOW, WANT
 
 Token: TypeAlias = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 Nonce: TypeAlias = Annotated[bytes, Meta(min_length=16, max_length=16)]
 Activity: TypeAlias = Literal["idle", "preparing", "fetching", "training", "uploading", "resting", "finished"]
 Outcome: TypeAlias = Literal["held", "accepted", "not_needed", "refused"]
+Abilities: TypeAlias = Annotated[list[Annotated[str, Meta(max_length=64)]], Meta(max_length=256)]
 
 
 class Value(Struct, frozen=True, omit_defaults=True):
@@ -64,7 +65,7 @@ class Secrecy(Value, frozen=True):
 
 class Assignment(Value, frozen=True):
     token: Token
-    job: Job
+    job: str  # loose, so that a client can refuse by name one that it does not know
     round: int
     seed: int
     settings: dict[str, Any]
@@ -72,6 +73,7 @@ class Assignment(Value, frozen=True):
     broadcast: bool = False
     secrecy: Secrecy | None = None
     total: int | None = None  # rounds in the run
+    requires: Abilities = []
 
 
 class Verdict(Value, frozen=True):
@@ -95,6 +97,8 @@ class Welcome(Value, frozen=True):
     profile: Manifest
     base: Manifest | None = None
     max_rate: Annotated[float, Meta(gt=0)] | None = None  # packets a second that the broker takes from a connection
+    version: str | None = None
+    can: Abilities = []
 
 
 class Rejection(Value, frozen=True):
@@ -114,6 +118,8 @@ class Heartbeat(Value, frozen=True):
     progress: Annotated[dict[str, float], Meta(max_length=MAX_METRICS)] = {}
     follow: bool = False  # wants each new version, assigned or not
     resting: str | None = None  # why the client takes no work just now
+    version: str | None = None  # here and not in `Hello`, which anyone could replay
+    can: Abilities = []
 
 
 class Orders(Value, frozen=True):
@@ -124,6 +130,8 @@ class Orders(Value, frozen=True):
     latest: Release | None = None
     finished: bool = False
     slack: Annotated[float, Meta(ge=1)] = 1.0  # how many times longer than usual to wait before saying anything again
+    requires: Abilities = []  # of a client, for it to be given work in this run
+    broadcast: bool = False  # of `latest`
 
 
 class Update(Value, frozen=True):
@@ -148,15 +156,32 @@ class Want(Value, frozen=True):
     """Credit for these chunks or, with `again`, word that they never came."""
 
     blob: bytes
-    chunks: Annotated[list[Annotated[int, Meta(ge=0)]], Meta(min_length=1, max_length=WINDOW)]
+    chunks: Annotated[list[Annotated[int, Meta(ge=0)]], Meta(min_length=1, max_length=WANT)]
     again: bool = False
+
+
+class Probe(Value, frozen=True):
+    """Asks for an `Echo`. Only a peer that can answer one is sent one."""
+
+    blob: bytes
+    number: int
+
+
+class Echo(Value, frozen=True):
+    """Travels behind every chunk that was asked for before the probe, except those that are `unsent`."""
+
+    blob: bytes
+    number: int
+    unsent: Annotated[list[int], Meta(max_length=2 * PEER_WINDOW)] = []
 
 
 class Goodbye(Value, frozen=True):
     """The client is leaving."""
 
 
-Message: TypeAlias = Hello | Welcome | Rejection | Expired | Heartbeat | Orders | Update | Failure | Want | Goodbye
+Message: TypeAlias = (
+    Hello | Welcome | Rejection | Expired | Heartbeat | Orders | Update | Failure | Want | Goodbye | Probe | Echo
+)
 
 KINDS: dict[type[Message], int] = {
     Hello: 16,
@@ -169,4 +194,6 @@ KINDS: dict[type[Message], int] = {
     Failure: 23,
     Want: 24,
     Goodbye: 25,
+    Probe: 26,
+    Echo: 27,
 }

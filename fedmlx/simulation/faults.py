@@ -9,7 +9,9 @@ from fedmlx.transport.memory import MemoryBroker
 def timed(config: Config) -> bool:
     """Whether the simulation models time at all."""
     settings = config.simulation
-    return any((settings.train_seconds, settings.speed_spread, settings.dropout, settings.message_delay))
+    speeds = (settings.client_mbit, settings.client_up_mbit, settings.coordinator_mbit, settings.coordinator_up_mbit)
+    delays = (settings.train_seconds, settings.speed_spread, settings.message_delay, settings.round_trip_ms)
+    return any((*speeds, *delays, settings.dropout))
 
 
 def faulty_broker(config: Config) -> MemoryBroker:

@@ -29,6 +29,7 @@ from fedmlx.learning.thread import compute, settle
 from fedmlx.protocol.invites import BrokerAccess
 from fedmlx.simulation import attacks, faults, shards
 from fedmlx.simulation.clock import VirtualLoop
+from fedmlx.simulation.lines import Network
 from fedmlx.simulation.training import SimulatedTraining, Workshop
 from fedmlx.task import TaskSource
 from fedmlx.text import client_name
@@ -119,12 +120,12 @@ async def _with_fleet(run: Run, data: Mapping[str, Any], homes: Path, executor: 
             raise FedmlxError(f"{key} is {needed}, but the simulation has only {len(data)} clients")
     # Every client takes part from round 1, whatever the order in which they happen to join.
     run.ledger.control.config = replace(config, rounds=replace(rounds, start_with=rounds.start_with or len(data)))
-    broker, keep_model = faults.faulty_broker(config), config.server.compression != "none"
+    network, keep_model = Network(faults.faulty_broker(config), config), config.server.compression != "none"
     workshop = Workshop(task, config, run.store.folder.base.read_bytes(), run.ledger.model.layout, executor)
     invite = await membership.invite(run.store, BrokerAccess("memory"), len(data), 10**9)
     workers, trainings = [], {}
     for name, shard in sorted(data.items()):
-        home, link = Home(homes / name, durable=False), broker.link()
+        home, link = Home(homes / name, durable=False), network.client()
         files.private_folder(home.outbox)
         training = trainings[name] = SimulatedTraining(workshop, link, name, shard)
         workers.append(
@@ -151,6 +152,6 @@ async def _with_fleet(run: Run, data: Mapping[str, Any], homes: Path, executor: 
                     f"{effect.ticket.client}'s is refused: {effect.reason}"
                 )
 
-    async with run.daemon(broker.link(), give_up_if_stuck) as daemon:
+    async with run.daemon(network.coordinator(), give_up_if_stuck) as daemon:
         await race(daemon.run(stay=False), *(worker.run(stay=True) for worker in workers))
     return await run.result()

@@ -17,7 +17,7 @@ from amqtt.session import Session
 from fedmlx.concurrency import stop
 from fedmlx.config.addresses import Address
 from fedmlx.errors import FedmlxError
-from fedmlx.protocol.limits import MAX_PACKET, UPLOADS, WINDOW
+from fedmlx.protocol.limits import FLEET_WINDOW, MAX_PACKET
 from fedmlx.transport.mqtt import KEEP_ALIVE
 
 
@@ -108,7 +108,7 @@ async def embedded_broker(
         }
     )
     connections: dict[asyncio.Task[None], asyncio.WriteTransport] = {}
-    backlog = UPLOADS * WINDOW * chunk_size + 2 * MAX_PACKET  # more than a healthy peer has asked for
+    backlog = FLEET_WINDOW * chunk_size + 2 * MAX_PACKET  # more than a healthy peer has asked for
 
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         source = _Reader(reader, writer.transport, silence)

@@ -3,8 +3,16 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Protocol
 
 from fedmlx.transport.link import Inbox, Status
+
+
+class Hop(Protocol):
+    """A stretch of the way between a link and the broker."""
+
+    def carry(self, size: int, arrive: Callable[[], object]) -> None: ...
 
 
 class MemoryBroker:
@@ -14,8 +22,8 @@ class MemoryBroker:
         self._delays = delays
         self.subscribers: defaultdict[str, dict[MemoryLink, None]] = defaultdict(dict)  # ordered, so runs repeat
 
-    def link(self) -> "MemoryLink":
-        return MemoryLink(self)
+    def link(self, inward: Sequence[Hop] = (), outward: Sequence[Hop] = ()) -> "MemoryLink":
+        return MemoryLink(self, inward, outward)
 
     def publish(self, topic: str, packet: bytes) -> None:
         for link in self.subscribers.get(topic, ()):
@@ -27,9 +35,10 @@ class MemoryBroker:
 
 
 class MemoryLink:
-    def __init__(self, broker: MemoryBroker) -> None:
+    def __init__(self, broker: MemoryBroker, inward: Sequence[Hop], outward: Sequence[Hop]) -> None:
         self.inbox = Inbox()
-        self._broker = broker
+        self._broker, self._inward, self._outward = broker, inward, outward
+        self._connection = 0
         self._topics: set[str] = set()
         self._up = False
         self._outages: asyncio.Queue[float] = asyncio.Queue()
@@ -52,12 +61,21 @@ class MemoryLink:
     def cut(self, seconds: float) -> None:
         """Break the connection for a while, as a closed lid does."""
         if self._up:
-            self._up = False
+            self._up, self._connection = False, self._connection + 1
             self._outages.put_nowait(seconds)
 
     def deliver(self, packet: bytes) -> None:
         if self._up:
-            self.inbox.put(packet)
+            self._travel(self._inward, len(packet), self._connection, partial(self.inbox.put, packet))
+
+    def _travel(self, hops: Sequence[Hop], size: int, connection: int, arrive: Callable[[], object]) -> None:
+        """What is on its way when its connection breaks is lost."""
+        if connection != self._connection:
+            return
+        if hops:
+            hops[0].carry(size, partial(self._travel, hops[1:], size, connection, arrive))
+        else:
+            arrive()
 
     def subscribe(self, topic: str) -> None:
         self._topics.add(topic)
@@ -71,7 +89,7 @@ class MemoryLink:
 
     def publish(self, topic: str, packet: bytes) -> None:
         if self._up:
-            self._broker.publish(topic, packet)
+            self._travel(self._outward, len(packet), self._connection, partial(self._broker.publish, topic, packet))
 
     async def flush(self) -> None:
         await asyncio.sleep(0)

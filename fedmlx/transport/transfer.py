@@ -7,24 +7,21 @@ import asyncio
 import os
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import AbstractAsyncContextManager, nullcontext
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 from fedmlx import files
 from fedmlx.concurrency import within
 from fedmlx.protocol.blobs import Assembly, Manifest, Source, chunk_address, chunk_digests
-from fedmlx.protocol.limits import FIRST_WINDOW, WINDOW
-from fedmlx.protocol.messages import Want
+from fedmlx.protocol.messages import Echo, Probe, Want
+from fedmlx.protocol.requests import Outgoing, Request, Requests
 from fedmlx.transport.link import Link
 
-_SHORTEST_WAIT = 2.0  # longer than a broadcast waits for a slow receiver
-_LONGEST_WAIT = 30.0
-_QUICK = 0.25  # seconds from a request to its chunks
+_TICK = 0.5  # seconds
 _SEALED_AT_ONCE = 4
-_ANY_TIME = nullcontext()
 _Chunk: TypeAlias = tuple[str, Source, int]  # and the topic that it goes to
 
 
@@ -51,18 +48,30 @@ class Sender:
 
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._queue: dict[_Chunk, None] = {}
+        self._queue: dict[_Chunk | Callable[[], object], None] = {}
         self._filled = asyncio.Event()
 
-    def send(self, topic: str, source: Source, numbers: list[int] | range) -> None:
+    def send(self, topic: str, source: Source, numbers: Iterable[int]) -> None:
         self._queue.update({(topic, source, number): None for number in numbers if number < source.chunks})
         if self._queue:
             self._filled.set()
 
+    def then(self, action: Callable[[], object]) -> None:
+        """Call `action` once every chunk that is queued now has been published."""
+        if self._queue:
+            self._queue[action] = None
+        else:
+            action()
+
     async def run(self, sent: Callable[[Source, int], object] = lambda source, size: None) -> None:
         while await self._filled.wait():
             while self._queue:
-                await self._publish(list(islice(self._queue, _SEALED_AT_ONCE)), sent)
+                if callable(first := next(iter(self._queue))):
+                    del self._queue[first]
+                    first()
+                else:
+                    batch = takewhile(lambda item: not callable(item), islice(self._queue, _SEALED_AT_ONCE))
+                    await self._publish([item for item in batch if not callable(item)], sent)
             self._filled.clear()
 
     async def _publish(self, batch: list[_Chunk], sent: Callable[[Source, int], object]) -> None:
@@ -77,13 +86,15 @@ class Sender:
 class _Fetch:
     """A blob on its way into a file. Chunks are taken in on another thread than the one that asks for them."""
 
-    def __init__(self, assembly: Assembly, path: Path, file: BinaryIO) -> None:
-        self.assembly, self._path, self._file = assembly, path, file
-        self.lock, self.arrived = threading.Lock(), asyncio.Event()
+    def __init__(
+        self, request: Request, assembly: Assembly, path: Path, file: BinaryIO, advanced: Callable[[int], None]
+    ) -> None:
+        self.request, self.assembly, self.advanced, self._path, self._file = request, assembly, advanced, path, file
+        self.lock, self.whole = threading.Lock(), asyncio.Event()
 
-    def take(self, packet: bytes) -> bool:
+    def take(self, packet: bytes) -> int | None:
         with self.lock:
-            return not self._file.closed and self.assembly.accept(packet, self._write)
+            return None if self._file.closed else self.assembly.accept(packet, self._write)
 
     def _write(self, offset: int, content: bytes) -> None:
         with files.writing(self._path):
@@ -91,70 +102,69 @@ class _Fetch:
             self._file.write(content)
             self._file.flush()
 
-    def wanted(self, window: int, again: bool) -> list[int] | None:
-        """None once the blob is whole."""
-        with self.lock:
-            return None if self.assembly.complete else self.assembly.wanted(window, again=again)
-
 
 class Receiver:
-    """Fetches blobs into files. The one mechanism gives flow control, repair and resumption."""
+    """Fetches blobs into files, asking as `requests` decides. The one mechanism gives repair and resumption too.
 
-    def __init__(self) -> None:
+    `echoes(peer)` says whether a peer answers probes.
+    """
+
+    def __init__(self, send: Callable[[str, Want | Probe], None], echoes: Callable[[str], bool]) -> None:
+        self.requests, self._send = Requests(echoes), send
         self._fetches: dict[bytes | None, _Fetch] = {}
-        self.slack = 1.0  # times longer to wait for a sender that serves a crowd
+        self._clock = asyncio.get_running_loop().time
 
-    async def deliver(self, packets: Iterable[bytes]) -> None:
-        if awaited := [(fetch, packet) for packet in packets if (fetch := self._fetches.get(chunk_address(packet)))]:
-            for advanced in await asyncio.to_thread(lambda: [fetch for fetch, packet in awaited if fetch.take(packet)]):
-                advanced.arrived.set()
+    def _post(self, outgoing: Outgoing) -> None:
+        for peer, message in outgoing:
+            self._send(peer, message)
+
+    def echoed(self, peer: str, echo: Echo) -> None:
+        self._post(self.requests.echoed(peer, echo, self._clock()))
+
+    def reconnected(self) -> None:
+        self._post(self.requests.reconnected(self._clock()))
+
+    def doubt(self, peer: str) -> None:
+        self._post(self.requests.doubt(peer, self._clock()))
+
+    async def deliver(self, packets: Iterable[bytes]) -> bool:
+        """Returns whether any chunk was genuine and new. Only one call may be under way at a time."""
+        awaited = [(fetch, packet) for packet in packets if (fetch := self._fetches.get(chunk_address(packet)))]
+        taken = await asyncio.to_thread(lambda: [fetch.take(packet) for fetch, packet in awaited]) if awaited else []
+        arrivals = defaultdict(list)
+        for (fetch, _), number in zip(awaited, taken, strict=True):
+            if number is not None and self._fetches.get(fetch.request.blob) is fetch:
+                arrivals[fetch].append(number)
+        for fetch, numbers in arrivals.items():
+            self._post(self.requests.arrived(fetch.request, numbers, self._clock()))
+            fetch.advanced(fetch.assembly.position)
+            self._ask(fetch)
+        return bool(arrivals)
+
+    def _ask(self, fetch: _Fetch) -> None:
+        if fetch.assembly.complete:
+            fetch.whole.set()
+        elif numbers := fetch.assembly.wanted():
+            self._post(self.requests.want(fetch.request, numbers, self._clock()))
 
     async def fetch(
-        self,
-        manifest: Manifest,
-        path: Path,
-        ask: Callable[[Want], None],
-        turn: AbstractAsyncContextManager[object] = _ANY_TIME,
-        heard: Callable[[], None] = lambda: None,
+        self, peer: str, manifest: Manifest, path: Path, advanced: Callable[[int], None] = lambda position: None
     ) -> None:
-        """Fill `path` with the blob, keeping whatever chunks it already holds.
-
-        Chunks are asked for only during a `turn`, which is given up whenever the sender stalls.
-        """
+        """Fill `path` with the blob, keeping whatever chunks it already holds. `advanced` is told how many it has."""
         on_disk = await asyncio.to_thread(_digests, path, manifest) if path.exists() else b""
-        blob, patience, again = manifest.id, _SHORTEST_WAIT, False
-        clock = asyncio.get_running_loop().time
-
-        async def until_stalled(fetch: _Fetch) -> bool:
-            nonlocal patience, again
-            window, asked_at = FIRST_WINDOW, clock()
-            while (numbers := fetch.wanted(window, again)) is not None:
-                if numbers:
-                    ask(Want(blob=blob, chunks=numbers, again=again))
-                    asked_at = clock()
-                fetch.arrived.clear()
-                started = clock()
-                if again := not await within(patience * self.slack, fetch.arrived.wait()):
-                    patience = min(2 * patience, _LONGEST_WAIT)
-                    return True
-                heard()
-                # More ahead means fewer signed requests, but on a slow link it would hold up every other message.
-                window = WINDOW if clock() - asked_at < _QUICK else FIRST_WINDOW
-                patience = max(_SHORTEST_WAIT, 0.9 * patience, 3 * (clock() - started))
-            return False
-
+        request = Request(peer, manifest, self._clock())
         with files.writing(path):
             file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b")
-            self._fetches[blob] = fetch = _Fetch(Assembly(manifest, on_disk), path, file)
+            self._fetches[request.blob] = fetch = _Fetch(request, Assembly(manifest, on_disk), path, file, advanced)
             try:
-                stalled = not fetch.assembly.complete
-                while stalled:
-                    async with turn:
-                        stalled = await until_stalled(fetch)
+                self._ask(fetch)
+                while not await within(_TICK, fetch.whole.wait()):
+                    self._post(self.requests.tick(request, self._clock()))
                 file.truncate(manifest.size)
             finally:
-                if self._fetches.get(blob) is fetch:
-                    del self._fetches[blob]
+                if self._fetches.get(request.blob) is fetch:
+                    del self._fetches[request.blob]
+                self._post(self.requests.close(request, self._clock()))
                 with fetch.lock:
                     file.close()
 

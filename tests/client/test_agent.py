@@ -12,7 +12,7 @@ import pytest
 from fedmlx import Agent, Coordinator, FedmlxError, Task, parameters
 from fedmlx.concurrency import stop
 from fedmlx.protocol import packets
-from fedmlx.protocol.messages import KINDS, Goodbye, Heartbeat, Update
+from fedmlx.protocol.messages import KINDS, Echo, Goodbye, Heartbeat, Probe, Update
 from tests.support import linear
 from tests.support.rig import query, rig, until, virtual
 
@@ -54,7 +54,8 @@ async def test_a_lost_message_of_any_kind_is_repeated_until_answered(tmp_path, k
 
     def lose_every_other(topic, packet):
         seen.append(packet[1])
-        return [] if packet[1] == number and seen.count(number) % 2 else [packet]
+        lossy = {number, packets.CHUNK} if kind in (Probe, Echo) else {number}  # only a lost chunk calls for those
+        return [] if packet[1] in lossy and seen.count(packet[1]) % 2 else [packet]
 
     async with rig(tmp_path, linear.config(2, rounds=THREE)) as fleet:
         fleet.broker.meddle = lose_every_other

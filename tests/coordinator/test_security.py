@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from fedmlx import FedmlxError
 from fedmlx.client.session import Session
 from fedmlx.coordinator import membership
-from fedmlx.protocol import envelope, packets
+from fedmlx.protocol import abilities, envelope, packets
 from fedmlx.protocol.blobs import Source
 from fedmlx.protocol.keys import Identity, PublicKeys
 from fedmlx.protocol.messages import KINDS, Assignment, Orders, Release, Update, Want
@@ -264,7 +264,8 @@ async def test_secrets_are_readable_by_their_owner_alone(tmp_path):
 async def test_repairs_stay_within_a_budget(tmp_path):
     async with rig(tmp_path, linear.config()) as fleet:
         puppet = await fleet.puppet("p")
+        puppet.beat(can=[abilities.PROBES])  # so that its word for a loss is taken
         for _ in range(1000):
             puppet.send(Want(blob=puppet.profile.id, chunks=[0], again=True))
             await asyncio.sleep(0.001)
-        assert 0 < sum(packet[1] == packets.CHUNK for _, packet in fleet.broker.traffic) < 100
+        assert 50 < sum(packet[1] == packets.CHUNK for _, packet in fleet.broker.traffic) < 100

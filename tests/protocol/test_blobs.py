@@ -13,16 +13,17 @@ from fedmlx.protocol.broadcast import PATIENCE, Broadcast
 
 def transfer(source, assembly, rng, loss=0.0, into=b""):
     """Returns what arrives, and the numbers of the chunks that were sent."""
-    received, sent, again = bytearray(into.ljust(source.manifest.size, b"\0")), [], False
+    received, sent, missing = bytearray(into.ljust(source.manifest.size, b"\0")), [], set()
 
     def write(offset, content):
         received[offset : offset + len(content)] = content
 
     while not assembly.complete:
-        sent += (numbers := assembly.wanted(again=again))
+        missing |= set(assembly.wanted())
+        sent += (numbers := sorted(missing)[:32])
         arriving = [number for number in numbers * 2 if rng.random() >= loss]
         rng.shuffle(arriving)
-        again = not sum(assembly.accept(source.packet(number), write) for number in arriving)
+        missing -= {assembly.accept(source.packet(number), write) for number in arriving}
     return bytes(received), sent
 
 
@@ -53,8 +54,8 @@ def test_a_member_who_holds_the_key_still_cannot_swap_a_chunk():
     header = source.packet(0)[:22]
     swapped = header + AESGCM(source.manifest.key).encrypt(bytes(12), b"hostile", header)
     assembly = Assembly(source.manifest)
-    assert not assembly.accept(swapped, lambda *chunk: written.append(chunk))
-    assert assembly.accept(source.packet(0), lambda *chunk: written.append(chunk))
+    assert assembly.accept(swapped, lambda *chunk: written.append(chunk)) is None
+    assert assembly.accept(source.packet(0), lambda *chunk: written.append(chunk)) == 0
     assert written == [(0, b"genuine")]
 
 

@@ -90,10 +90,10 @@ class Rig:
         return self._tasks[-1]
 
     @asynccontextmanager
-    async def coordinator(self, config, stay=False):
+    async def coordinator(self, config, stay=False, link=None):
         settings = parse(config)
         async with open_run(self.task, settings, StateFolder(self.state, durable=False)) as self.run:
-            self.link = self.broker.link()
+            self.link = link or self.broker.link()
             async with self.run.daemon(self.link) as self.daemon:
                 self.running = asyncio.create_task(self.daemon.run(stay))
                 self.topics = self.daemon._gateway.topics
@@ -106,14 +106,25 @@ class Rig:
         return await membership.invite(self.run.store, BrokerAccess("memory"), uses, seconds)
 
     async def agent(
-        self, name, data=None, *, task=None, seconds=0, invite=None, output=None, stay=False, home=None, floor=None
+        self,
+        name,
+        data=None,
+        *,
+        task=None,
+        seconds=0,
+        invite=None,
+        output=None,
+        stay=False,
+        home=None,
+        floor=None,
+        link=None,
     ):
         """A real agent. The returned asyncio task also carries its `link` and `training`."""
         home = Home(self.folder / (home or f"home-{name}"), durable=False)
         files.private_folder(home.outbox)
         card = home.card(invite or (None if (home.path / "client.json").exists() else await self.invite()), name)
         link, training = (
-            self.broker.link(),
+            link or self.broker.link(),
             SlowTraining(task or self.task, linear.SHARDS[name] if data is None else data, name),
         )
         training.seconds = seconds
@@ -122,9 +133,9 @@ class Rig:
         running.link, running.training, running.worker = link, training, worker
         return running
 
-    async def puppet(self, name, invite=None):
+    async def puppet(self, name, invite=None, **says):
         puppet = Puppet(self, name, invite or await self.invite())
-        await puppet.join()
+        await puppet.join(**says)
         return puppet
 
     async def history(self):
@@ -188,14 +199,14 @@ class Puppet:
             if wanted(message):
                 return message
 
-    async def join(self):
+    async def join(self, **says):
         await asyncio.sleep(0.01)
         self.send(self.session.hello)
         self.profile = (await self.receive(lambda message: isinstance(message, Welcome))).profile
-        self.beat()
+        self.beat(**says)
 
-    def beat(self, *awaiting):
-        return self.send(Heartbeat(ready=self.profile.content, awaiting=list(awaiting)))
+    def beat(self, *awaiting, **fields):
+        return self.send(Heartbeat(ready=self.profile.content, awaiting=list(awaiting), **fields))
 
     async def assignment(self):
         return (await self.receive(lambda message: isinstance(message, Orders) and message.assignment)).assignment

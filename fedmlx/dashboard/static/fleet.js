@@ -36,6 +36,12 @@ function columns(run) {
       value: (c) => c.name,
       cell: (c) => [h("b", { title: c.name }, c.name), h("small", { title: c.hardware }, c.hardware)],
     },
+    !run.simulated && {
+      name: "Version",
+      about: "Of fedmlx on the client. Release 0.1 does not give it.",
+      value: (c) => c.version ?? "",
+      cell: (c) => c.version ?? "not given",
+    },
     run.running && { name: "State", value: (c) => c.state, cell: state },
     !run.simulated &&
       number(
