@@ -10,7 +10,7 @@ import typer
 
 from fedmlx.cli import invite_file as saved_invite
 from fedmlx.cli import process
-from fedmlx.cli.options import LogFormat
+from fedmlx.cli.options import CertFile, KeyFile, LogFormat, ProxyUrl
 from fedmlx.client import service, units
 from fedmlx.client.home import Home
 from fedmlx.concurrency import serve
@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # Every other option goes into a service's command. The invite goes into the home, which the service names itself.
-_NOT_FOR_A_SERVICE = {"invite", "invite_file", "home", "install_service"}
+# The proxy goes into its environment, where `ps` does not show a password.
+_NOT_FOR_A_SERVICE = {"invite", "invite_file", "home", "proxy", "install_service"}
 
 
 def client(
@@ -57,6 +58,9 @@ def client(
     ] = None,
     clip_norm: Annotated[float | None, typer.Option(metavar="C", help="With that, clip to at most this norm.")] = None,
     max_updates: Annotated[int | None, typer.Option(metavar="N", help="With that, send no more than these.")] = None,
+    cert_file: CertFile = None,
+    key_file: KeyFile = None,
+    proxy: ProxyUrl = None,
     install_service: Annotated[
         bool, typer.Option("--install-service", help="Run this command in the background, now and at every login.")
     ] = False,
@@ -98,20 +102,23 @@ def client(
             noise_multiplier=noise_multiplier,
             clip_norm=clip_norm,
             max_updates=max_updates,
+            cert_file=cert_file,
+            key_file=key_file,
+            proxy=proxy,
         )
         if install_service:
-            _install(agent, data, given_options(context))
+            _install(agent, data, given_options(context), proxy)
         else:
             process.run(serve(agent), daemon=True)
 
 
-def _install(agent: "Agent", data: Path, options: list[str]) -> None:
+def _install(agent: "Agent", data: Path, options: list[str], proxy: str | None) -> None:
     from fedmlx.client.agent import rehearse
 
     home, card = process.run(rehearse(agent))
     if not data.exists():  # which is a mistake, unless the task's own loader gives the path another meaning
         log.warning("there is no data at %s; unless the task expects that, install again with another --data", data)
-    label, system = service.install(home, card, options), units.supervisor()
+    label, system = service.install(home, card, options, proxy), units.supervisor()
     print(f"{card.name} now runs in the background, and at every login, from {system.files(label)[0]}")
     print(f"  its log:    {system.follow(label)}")
     print(f"  to remove:  fedmlx client --remove-service --home {shlex.quote(str(home.path.resolve()))}")

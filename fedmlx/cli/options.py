@@ -25,6 +25,13 @@ Overrides: TypeAlias = Annotated[
 ]
 Json: TypeAlias = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 LogFormat: TypeAlias = Annotated[Literal["text", "json"], typer.Option(help="Of the log on stderr.")]
+CertFile: TypeAlias = Annotated[
+    Path | None, typer.Option(metavar="PATH", help="A client certificate, for a broker that asks for one.")
+]
+KeyFile: TypeAlias = Annotated[Path | None, typer.Option(metavar="PATH", help="Its key, unless that file holds it.")]
+ProxyUrl: TypeAlias = Annotated[
+    str | None, typer.Option(metavar="URL", envvar="FEDMLX_PROXY", help="Reach the broker by http:// or socks5://.")
+]
 Round: TypeAlias = Annotated[
     str | None,
     typer.Option("--round", metavar="N", help='A kept round: 0 is the start, "best" the best. [default: the last]'),

@@ -11,14 +11,16 @@ from fedmlx.client.awake import Awake
 from fedmlx.client.conditions import Conditions
 from fedmlx.client.floor import Floor
 from fedmlx.client.home import Card, Home
+from fedmlx.client.known_brokers import KnownBrokers
 from fedmlx.client.training import Training
 from fedmlx.client.worker import Worker
 from fedmlx.concurrency import Service, race
 from fedmlx.learning import hardware
 from fedmlx.learning.thread import compute, settle
-from fedmlx.protocol.invites import Invite
+from fedmlx.protocol.invites import BrokerAccess, Invite
 from fedmlx.task import TaskSource
 from fedmlx.transport.mqtt import MqttLink
+from fedmlx.transport.route import Route
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +42,8 @@ class Agent(Service):
         noise_multiplier, clip_norm: Clip every update to at most this norm and add at least this multiple of it as
             noise, whatever the coordinator assigns.
         max_updates: Rest for good after sending this many such updates.
+        cert_file, key_file: A client certificate and its key in PEM form, for a broker that asks for one.
+        proxy: Reach the broker through this, as in `"http://HOST:3128"` or `"socks5://USER:PASSWORD@HOST:1080"`.
 
     Example:
         >>> async with Agent(task, "data.npz", invite=code) as agent:
@@ -62,7 +66,11 @@ class Agent(Service):
         noise_multiplier: float | None = None,
         clip_norm: float | None = None,
         max_updates: int | None = None,
+        cert_file: str | os.PathLike[str] | None = None,
+        key_file: str | os.PathLike[str] | None = None,
+        proxy: str | None = None,
     ) -> None:
+        self._route = Route.checked(cert_file, key_file, proxy)
         self._floor = Floor(noise_multiplier, clip_norm, max_updates)
         self._task, self._data, self._name, self._stay = task, data, name, stay
         self._conditions = Conditions(mains_only, hours, max_memory)
@@ -85,11 +93,25 @@ class Agent(Service):
         training = await self._checked(card.name)
         machine = await compute(hardware.describe)
         log.info("%s trains on %s", card.name, machine)
-        link = MqttLink(Invite.decode(card.invite).broker)
+        known = KnownBrokers(self._home, card)
+        link = MqttLink(known.brokers, route=self._route)
+
+        def learn(announced: list[BrokerAccess]) -> None:
+            known.learn(announced, working=link.brokers[0])
+            link.brokers = known.brokers
+
         awake, kind = Awake(), machine.partition(";")[0]
         stack.callback(awake.keep, False)
         self._worker = Worker(
-            self._home, card, link, training, hardware=kind, output=self._output, working=awake.keep, floor=self._floor
+            self._home,
+            card,
+            link,
+            training,
+            hardware=kind,
+            output=self._output,
+            working=awake.keep,
+            floor=self._floor,
+            learn=learn,
         )
         return self._run()
 

@@ -126,6 +126,10 @@ class Home:
         return self.path / "base.safetensors"
 
     @property
+    def brokers(self) -> Path:
+        return self.path / "brokers.json"
+
+    @property
     def profile(self) -> Path:
         return self.path / "profile.msgpack"
 

@@ -25,7 +25,7 @@ _INHERITED = ("PATH", "PYTHONPATH", "FEDMLX_MODEL", "HF_HOME", "HF_HUB_CACHE", "
 _STOPS_WITHIN = 10.0
 
 
-def install(home: Home, card: Card, options: Sequence[str]) -> str:
+def install(home: Home, card: Card, options: Sequence[str], proxy: str | None = None) -> str:
     """Start `fedmlx client` with `options`, now and at every login, in place of any before. Returns its label."""
     system, place = supervisor(), home.path.resolve()
     readable = "".join(f"{word}-" for word in re.findall("[A-Za-z0-9]+", card.name))
@@ -33,6 +33,7 @@ def install(home: Home, card: Card, options: Sequence[str]) -> str:
     # The home is spelt out because the default follows the host's name, which a Mac changes with the network.
     command = [sys.executable, "-P", "-m", "fedmlx", "client", f"--home={place}", *options]
     environment = {name: os.environ[name] for name in _INHERITED if name in os.environ} | {_LABEL: label}
+    environment |= {"FEDMLX_PROXY": proxy} if proxy else {}
     job, path = Job(label, command, Path.cwd(), environment), system.files(label)[0]
     for text in (*command, str(job.folder), *environment.values()):
         if re.search("[\0-\x1f\x7f\ud800-\udfff]", text):
@@ -49,7 +50,7 @@ def install(home: Home, card: Card, options: Sequence[str]) -> str:
     for file in filter(None, (path, system.log(label))):
         with files.writing(file):
             file.parent.mkdir(parents=True, exist_ok=True)
-    files.write(path, system.unit(job), mode=0o644)
+    files.write(path, system.unit(job), mode=0o600 if proxy else 0o644)  # a proxy's address may hold a password
     _run(system.start(label), f"wrote {path}, but could not start it")
     return label
 

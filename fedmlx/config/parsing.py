@@ -17,7 +17,7 @@ from fedmlx.errors import FedmlxError, suggest
 
 FILE = "fedmlx.toml"
 _PATHS = {
-    "broker": ("password_file", "ca_file"),
+    "broker": ("password_file", "ca_file", "cert_file", "key_file"),
     "model": ("weights",),
     "evaluation": ("data",),
     "simulation": ("shards", "data"),
@@ -59,9 +59,10 @@ def parse(raw: Mapping[str, Any], folder: Path = Path()) -> Config:
     """Check a dict that is shaped like the file. Paths in it are taken from `folder`."""
     raw = {key: dict(value) if isinstance(value, Mapping) else value for key, value in raw.items()}
     for section, keys in _PATHS.items():
-        table = _table(raw, section)
-        table.update({key: _anchored(table[key], folder) for key in keys if key in table})
+        raw[section] = _with_paths(_table(raw, section), keys, folder)
     broker = _table(raw, "broker")
+    if isinstance(broker.get("next"), Mapping):
+        broker["next"] = _with_paths(broker["next"], _PATHS["broker"], folder)
     if broker.get("url") is None:
         broker.setdefault("listen", "127.0.0.1:1883")
     buffered = _table(raw, "aggregation").get("mode") == "buffered"
@@ -77,6 +78,10 @@ def _table(raw: dict[str, Any], section: str) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise FedmlxError(f"{section} is {_shown(table)}; it must be a table, written [{section}]")
     return table
+
+
+def _with_paths(table: Mapping[str, Any], keys: tuple[str, ...], folder: Path) -> dict[str, Any]:
+    return {key: _anchored(value, folder) if key in keys else value for key, value in table.items()}
 
 
 def _anchored(value: Any, folder: Path) -> Any:

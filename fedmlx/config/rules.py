@@ -5,7 +5,7 @@ import re
 import msgspec
 
 from fedmlx.config import addresses
-from fedmlx.config.tables import Broker, Config, Privacy, Stepping
+from fedmlx.config.tables import Access, Broker, Config, Privacy, Stepping
 from fedmlx.errors import FedmlxError, suggest
 
 _FEWEST = {"median": 3, "trimmed_mean": 3, "krum": 5}  # updates, for a rule to bear one that is hostile
@@ -123,9 +123,38 @@ def _check_privacy(config: Config, privacy: Privacy) -> None:
 def _check_broker(broker: Broker) -> None:
     if broker.listen is not None:
         addresses.listening(broker.listen)
-    tls = broker.url is not None and addresses.dialled(broker.url).tls
-    _require(tls or not broker.ca_file, "broker.ca_file is set, but broker.url is not mqtts:// or wss://")
-    _require(broker.username or not broker.password_file, "broker.password_file needs a broker.username")
+    _check_access(broker, "broker")
+    _require(broker.cert_file or not broker.key_file, "broker.key_file needs a broker.cert_file")
+    if broker.proxy is not None:
+        addresses.proxy(broker.proxy, "broker.proxy")
+    if broker.next:
+        _require(broker.next.url, "broker.next.url is missing; it must be the address that the federation moves to")
+        _check_access(broker.next, "broker.next")
+        _require(
+            _tls(broker.next) or not _tls(broker),
+            "broker.next.url has no TLS, and members do not follow from TLS to plain text; use mqtts:// or wss://, "
+            "or move with new invites",
+        )
+
+
+def _check_access(access: Access, table: str) -> None:
+    _require(access.url != [], f"{table}.url is an empty list; give at least one address")
+    for index, url in enumerate(access.urls):
+        addresses.dialled(url, f"{table}.url" + (f"[{index}]" if isinstance(access.url, list) else ""))
+    for key in ("ca_file", "alpn", "cert_file"):
+        _require(
+            _tls(access) or not getattr(access, key, None),
+            f"{table}.{key} is set, but {table}.url is not mqtts:// or wss://",
+        )
+    _require(
+        access.alpn is None or re.fullmatch("[!-~]{1,255}", access.alpn),
+        f'{table}.alpn is {access.alpn!r}; it must be the name of one protocol, like "x-amzn-mqtt-ca"',
+    )
+    _require(access.username or not access.password_file, f"{table}.password_file needs a {table}.username")
+
+
+def _tls(access: Access) -> bool:
+    return any(addresses.dialled(url).tls for url in access.urls)
 
 
 def _check_stepping(table: Stepping, side: str, total: int | None) -> None:

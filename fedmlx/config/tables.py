@@ -18,12 +18,26 @@ class Table(Struct, frozen=True):
     """A table of the file."""
 
 
-class Broker(Table, frozen=True):
-    url: str | None = None
-    listen: str | None = None
+class Access(Table, frozen=True):
+    """What `[broker]` and `[broker.next]` share: all that members are told about a broker."""
+
+    url: str | list[str] | None = None
     username: str | None = None
     password_file: str | None = None
     ca_file: str | None = None
+    alpn: str | None = None
+
+    @property
+    def urls(self) -> list[str]:
+        return [self.url] if isinstance(self.url, str) else self.url or []
+
+
+class Broker(Access, frozen=True):
+    listen: str | None = None
+    cert_file: str | None = None
+    key_file: str | None = None
+    proxy: str | None = None
+    next: Access | None = None
     chunk_size: Annotated[int, Meta(ge=1024, le=2**20)] = 256 * 1024
     heartbeat: Annotated[float, Meta(ge=0.1, le=3600)] = 5.0
     max_rate: Annotated[float, Meta(ge=1, le=10**6)] | None = None

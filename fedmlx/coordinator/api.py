@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +33,7 @@ from fedmlx.protocol.topics import Topics
 from fedmlx.task import TaskSource, configured, lookup
 from fedmlx.transport.link import Link
 from fedmlx.transport.mqtt import MqttLink
+from fedmlx.transport.route import Route
 
 log = logging.getLogger(__name__)
 
@@ -55,9 +56,11 @@ class Run:
     wall: Callable[[], float]
 
     @asynccontextmanager
-    async def daemon(self, link: Link, watch: Callable[[Effect], None] = lambda effect: None) -> AsyncIterator[Daemon]:
+    async def daemon(
+        self, link: Link, watch: Callable[[Effect], None] = lambda effect: None, brokers: Sequence[BrokerAccess] = ()
+    ) -> AsyncIterator[Daemon]:
         daemon = Daemon(self.store, self.ledger, link, self.wall, watch)
-        await daemon.open(self.stage)
+        await daemon.open(self.stage, brokers)
         try:
             yield daemon
         finally:
@@ -114,16 +117,20 @@ class Coordinator(Service):
 
     async def _open(self, stack: AsyncExitStack) -> Coroutine[Any, Any, None]:
         settle(self._task, self._config)
+        broker = self._config.broker
+        route = Route.checked(broker.cert_file, broker.key_file, broker.proxy)
         self._run = await stack.enter_async_context(open_run(self._task, self._config, self._folder))
         self._access = await self._broker(stack)
-        largest = max(self._config.broker.chunk_size + CHUNK_OVERHEAD, LARGEST_CONTROL_PACKET)
+        largest = max(broker.chunk_size + CHUNK_OVERHEAD, LARGEST_CONTROL_PACKET)
         probe = Topics(self._folder.identity.public.id).client(os.urandom(16))
-        self._daemon = await stack.enter_async_context(self._run.daemon(MqttLink(self._access, (probe, largest))))
+        link = MqttLink(self._access, (probe, largest), route)
+        announced = [self._access, *membership.next_access(broker)]
+        self._daemon = await stack.enter_async_context(self._run.daemon(link, brokers=announced))
         log.info(
             "coordinating at %s%s, from round %d, with state in %s",
             *(
-                self._access.url,
-                " (embedded)" if self._config.broker.listen else "",
+                " or ".join(node.url for node in self._access.nodes()),
+                " (embedded)" if broker.listen else "",
                 self._run.ledger.head.round,
                 self._folder.path,
             ),

@@ -3,12 +3,15 @@
 import hmac
 import os
 import re
+import ssl
 import time
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from fedmlx.config import addresses
-from fedmlx.config.tables import Broker
+from fedmlx.config.tables import Access, Broker
 from fedmlx.coordinator.folder import StateFolder
 from fedmlx.coordinator.store import Store
 from fedmlx.errors import FedmlxError, listing
@@ -23,22 +26,46 @@ _INVITES = "SELECT *, (SELECT count(*) FROM clients WHERE invite = id) AS used F
 
 def broker_access(settings: Broker, folder: StateFolder) -> BrokerAccess:
     """How the coordinator and its clients reach the broker. The embedded one always has a login."""
-    username, password = settings.username, _content("password_file", settings.password_file)
+    access = _access(settings, "broker", settings.urls or [str(addresses.listening(settings.listen or ""))])
     if settings.listen is not None:
-        username, password = username or "fedmlx", password or folder.broker_password
-    address = addresses.dialled(settings.url) if settings.url else addresses.listening(settings.listen or "")
-    if address.host in ("0.0.0.0", "::"):
+        username, password = access.username or "fedmlx", access.password or folder.broker_password
+        access = replace(access, username=username, password=password)
+    return replace(access, max_rate=settings.max_rate)
+
+
+def next_access(settings: Broker) -> list[BrokerAccess]:
+    """The broker that the federation is to move to, if there is one."""
+    return [_access(settings.next, "broker.next", settings.next.urls)] if settings.next else []
+
+
+def _access(settings: Access, table: str, urls: list[str]) -> BrokerAccess:
+    dialled = dict.fromkeys(map(addresses.dialled, urls))
+    for host in {address.host for address in dialled} & {"0.0.0.0", "::"}:
         raise FedmlxError(
-            f"clients cannot dial {address.host}; set broker.url to this machine's address, as `fedmlx init --lan` does"
+            f"clients cannot dial {host}; set {table}.url to this machine's address, as `fedmlx init --lan` does"
         )
-    return BrokerAccess(str(address), username, password, _content("ca_file", settings.ca_file))
+    first, *others = map(str, dialled)
+    password = _content(f"{table}.password_file", settings.password_file)
+    ca = _certificates(f"{table}.ca_file", settings.ca_file) if settings.ca_file else None
+    return BrokerAccess(first, settings.username, password, ca, settings.alpn, tuple(others))
+
+
+def _certificates(key: str, path: str) -> str:
+    """Those alone, since a PEM file may hold a private key too, which must not travel."""
+    block = "-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----"
+    certificates = "\n".join(re.findall(block, _content(key, path) or ""))
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=certificates)
+    except (ssl.SSLError, ValueError, TypeError):
+        raise FedmlxError(f"{key} holds no certificate in PEM form, or a damaged one") from None
+    return certificates
 
 
 def _content(key: str, path: str | None) -> str | None:
     try:
         return Path(path).read_text(encoding="utf-8-sig").strip() if path else None
     except (OSError, UnicodeDecodeError) as error:
-        raise FedmlxError(f"cannot read broker.{key}, {path}: {getattr(error, 'strerror', 'it is not text')}") from None
+        raise FedmlxError(f"cannot read {key}, {path}: {getattr(error, 'strerror', 'it is not text')}") from None
 
 
 async def invite(store: Store, access: BrokerAccess, uses: int, seconds: float) -> Invite:

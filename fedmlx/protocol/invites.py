@@ -7,6 +7,7 @@ from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from fedmlx.errors import FedmlxError
 from fedmlx.protocol.keys import KEYS_SIZE, PublicKeys
@@ -15,10 +16,19 @@ _PREFIX = "fedmlx1-"
 
 
 class BrokerAccess(Struct, frozen=True, omit_defaults=True):
+    """Release 0.1.0 reads the first four fields, and ignores the rest."""
+
     url: str
     username: str | None = None
     password: str | None = None
     ca: str | None = None  # PEM
+    alpn: str | None = None
+    other_urls: tuple[str, ...] = ()  # of the same broker or cluster
+    max_rate: Annotated[float, Meta(ge=1)] | None = None  # for `doctor`, which gets no welcome to learn it from
+
+    def nodes(self) -> list["BrokerAccess"]:
+        """One for each address, with no more than it takes to connect there."""
+        return [replace(self, url=url, other_urls=(), max_rate=None) for url in (self.url, *self.other_urls)]
 
 
 class Invite(Struct, frozen=True, array_like=True):

@@ -7,12 +7,13 @@ the keep-alive and errors remain aiomqtt's. This is the one file that reaches in
 
 import asyncio
 import math
+import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 import aiomqtt
-from paho.mqtt.client import MQTTMessage
+from paho.mqtt.client import Client, MQTTMessage
 
 _AT_ONCE = 16  # packets that are read before anything else gets a turn
 
@@ -31,6 +32,10 @@ def _mend_partial_writes(websocket: Any) -> None:
     websocket.send = send_or_wait
 
 
+class HungUp(aiomqtt.MqttError):
+    """The other end closed the connection without answering the login."""
+
+
 class Connection(aiomqtt.Client):
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
@@ -40,6 +45,8 @@ class Connection(aiomqtt.Client):
         paho = self._client
         paho.on_message, paho.on_publish = lambda client, _, message: self._arrivals.append(message), None
         paho.on_socket_register_write = self._write_from_thread
+        self._alert: ssl.SSLError | None = None
+        vars(paho).update(_sock_recv=self._receive_noting_alert, _sock_send=self._send_noting_alert)
         connecting = asyncio.ensure_future(self.__aenter__())  # on a thread, which cannot be stopped
         try:
             await asyncio.shield(connecting)
@@ -47,6 +54,7 @@ class Connection(aiomqtt.Client):
             connecting.add_done_callback(self._close)
             raise
         try:
+            del paho._sock_recv, paho._sock_send
             paho.on_socket_register_write = self._write_soon
             if self._client.transport == "websockets":
                 _mend_partial_writes(paho.socket())
@@ -60,11 +68,34 @@ class Connection(aiomqtt.Client):
             finally:
                 self._close(connecting)
 
+    def _receive_noting_alert(self, size: int) -> bytes:
+        """Under TLS 1.3 a client certificate is refused after the handshake, by an alert that paho discards."""
+        try:
+            return Client._sock_recv(self._client, size)
+        except ssl.SSLError as error:
+            self._alert = error
+            raise
+
+    def _send_noting_alert(self, data: bytes) -> int:
+        try:
+            return Client._sock_send(self._client, data)
+        except (ssl.SSLError, ConnectionError):
+            self._receive_noting_alert(1)
+            raise
+
+    def _on_disconnect(self, *details: Any, **named: Any) -> None:
+        """aiomqtt would wait out its timeout for the answer of a broker that has hung up."""
+        super()._on_disconnect(*details, **named)
+        if not self._connected.done():
+            error = HungUp("it hung up")
+            error.__context__ = self._alert
+            self._connected.set_exception(error)
+
     def _close(self, connecting: asyncio.Future[Any]) -> None:
         """After an error aiomqtt leaves the socket open, and the error unread, which asyncio would print."""
         self._client._sock_close()
         self._drained.set()
-        for future in (connecting, self._disconnected):
+        for future in (connecting, self._connected, self._disconnected):
             future.add_done_callback(lambda done: done.cancelled() or done.exception())
 
     async def _wait_for(self, fut: Awaitable[T], timeout: float | None) -> T:
