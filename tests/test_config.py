@@ -52,6 +52,20 @@ def test_server_defaults_go_by_optimizer_and_mode():
         ({"aggregation": {"rule": "wieghted"}}, "did you mean weighted?"),
         ({"broker": {"url": "http://x"}}, "broker.url is 'http://x'"),
         ({"broker": {"url": "mqtt://me:secret@x"}}, "broker.url holds a login"),
+        ({"broker": {"url": []}}, "broker.url is an empty list"),
+        ({"broker": {"url": ["mqtt://a", "b"]}}, "broker.url[1] is 'b'"),
+        ({"broker": {"url": ["mqtt://a", 3]}}, "it must be text in quotes or a list"),
+        ({"broker": {"url": "mqtt://a,mqtt://b"}}, 'Write several as ["mqtt://A", "mqtt://B"]'),
+        ({"broker": {"url": "mqtt://a", "alpn": "mqtt"}}, "broker.alpn is set, but broker.url is not mqtts://"),
+        ({"broker": {"url": "mqtts://a", "alpn": "é"}}, "broker.alpn is 'é'"),
+        ({"broker": {"cert_file": "c.pem"}}, "broker.cert_file is set, but broker.url is not mqtts://"),
+        ({"broker": {"url": "mqtts://a", "key_file": "k"}}, "broker.key_file needs a broker.cert_file"),
+        ({"broker": {"proxy": "proxy:3128"}}, "broker.proxy must be like http://HOST:PORT"),
+        ({"broker": {"next": "mqtt://b"}}, "broker.next is 'mqtt://b'; it must be a table"),
+        ({"broker": {"next": {}}}, "broker.next.url is missing"),
+        ({"broker": {"next": {"url": "mqtt://u:p@b"}}}, "give it as broker.next.username"),
+        ({"broker": {"next": {"url": "mqtts://b", "key_file": "k"}}}, "broker.next.key_file is not a setting"),
+        ({"broker": {"url": "mqtts://a", "next": {"url": "mqtt://b"}}}, "broker.next.url has no TLS"),
         ({"broker": {"listen": "host:port"}}, "broker.listen is 'host:port'"),
         ({"evaluation": {"best": "accuracy"}}, '"max:accuracy"'),
         ({"evaluation": {"patience": 3}}, "needs a metric to watch"),
@@ -100,6 +114,9 @@ def test_an_unreadable_file_says_why(tmp_path, content, message):
 def test_paths_are_taken_from_the_federations_folder(tmp_path):
     config = written(tmp_path, 'task = "t:t"\n[simulation]\nshards = ["data/a.npz"]')
     assert config.simulation.shards == [str(tmp_path / "data/a.npz")]
+    keys = ["url=mqtts://a", "cert_file=c.pem", "next.url=mqtts://b", "next.ca_file=ca.pem"]
+    broker = written(tmp_path, 'task = "t:t"', *(f"broker.{key}" for key in keys)).broker
+    assert (broker.cert_file, broker.next.ca_file) == (str(tmp_path / "c.pem"), str(tmp_path / "ca.pem"))
 
 
 def test_every_mlx_optimizer_can_be_named_with_all_its_options():

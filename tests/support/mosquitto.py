@@ -18,10 +18,15 @@ def accepting(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
+def listening(process, port):
+    eventually(lambda: process.poll() is not None or accepting(port))
+    assert process.poll() is None, process.output
+
+
 def certificates(folder):
-    """Writes ca.pem, and a certificate and key for 127.0.0.1."""
+    """Writes ca.pem, server.pem and server.key for 127.0.0.1, and client.pem and client.key."""
     folder.mkdir(exist_ok=True)
-    now, ca_key, key = datetime.datetime.now(datetime.UTC), *(ec.generate_private_key(ec.SECP256R1()) for _ in "ab")
+    now, ca_key = datetime.datetime.now(datetime.UTC), ec.generate_private_key(ec.SECP256R1())
     issuer = x509.Name.from_rfc4514_string("CN=test CA")
 
     def issue(name, subject, public, *extensions):
@@ -38,9 +43,11 @@ def certificates(folder):
     signing = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
     issue("ca.pem", issuer, ca_key.public_key(), x509.BasicConstraints(ca=True, path_length=None), signing)
     loopback = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    issue("server.pem", x509.Name.from_rfc4514_string("CN=broker"), key.public_key(), loopback)
     form = (serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    (folder / "server.key").write_bytes(key.private_bytes(*form))
+    for name in ("server", "client"):
+        key = ec.generate_private_key(ec.SECP256R1())
+        issue(f"{name}.pem", x509.Name.from_rfc4514_string(f"CN={name}"), key.public_key(), loopback)
+        (folder / f"{name}.key").write_bytes(key.private_bytes(*form))
     return folder / "ca.pem"
 
 
@@ -62,12 +69,12 @@ class Mosquitto:
         if scheme in ("mqtts", "wss"):
             self.ca = certificates(folder)
             settings += [f"certfile {folder / 'server.pem'}", f"keyfile {folder / 'server.key'}"]
+            settings.append(f"cafile {self.ca}")  # for `require_certificate true`
         (folder / "mosquitto.conf").write_text("\n".join([*settings, *lines, ""]))
 
     def start(self):
         self.process = Process([self._program, "-c", self.folder / "mosquitto.conf"], self.folder / "log")
-        eventually(lambda: self.process.poll() is not None or accepting(self.port))
-        assert self.process.poll() is None, self.process.output
+        listening(self.process, self.port)
 
     def kill(self):
         self.process.crash()
