@@ -33,7 +33,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.13"
-      - run: brew install mosquitto docker-compose prometheus
+      - run: brew install mosquitto docker-compose prometheus nats-server tinyproxy microsocks
       - run: make demo
       - run: make test
         env:

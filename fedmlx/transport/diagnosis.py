@@ -47,10 +47,11 @@ def diagnose(error: Exception, access: BrokerAccess, route: Route) -> Diagnosis:
         return Diagnosis(f"{where} {refusal}", True)
     if route.proxy and isinstance(cause, socks.ProxyError | socket.gaierror | UnicodeError):
         return _of_proxy(cause, route.proxy, where)
+    unreached = f"cannot reach the broker at {access.url} ({printable(str(error))})"
     if isinstance(error, HungUp):
         demands = "a client certificate that it knows, or broker.alpn" if dialled(access.url).tls else "mqtts://"
-        return Diagnosis(f"cannot reach {where} ({error}); is it still starting, or does it demand {demands}?", False)
-    return Diagnosis(f"cannot reach {where} ({printable(str(error))}); is it, or the coordinator, running?", False)
+        return Diagnosis(f"{unreached}; is it still starting, or does it demand {demands}?", False)
+    return Diagnosis(f"{unreached}; is it, or the coordinator, running?", False)
 
 
 def _tls_refusal(error: ssl.SSLError, route: Route) -> str | None:
