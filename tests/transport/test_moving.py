@@ -116,7 +116,7 @@ async def test_a_link_moves_on_only_after_a_fair_while_and_only_if_there_is_anot
         monkeypatch.setattr(mqtt, "FAIR_WHILE", fair_while)
         link.brokers = brokers
         link.move_on()
-        for _ in range(2):
+        for _ in range(50):  # far more turns of the loop than it takes to leave
             link.publish("t", b"still here")
             if await link.inbox.get() is Status.DOWN:
                 return False
