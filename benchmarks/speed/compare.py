@@ -1,4 +1,4 @@
-"""fedmlx beside its peers on loopback. The two sides of each ratio are measured one after the other, several times."""
+"""fedmlx beside its peers, its last release and the ideal. The sides of each ratio are measured one after the other."""
 
 import argparse
 import json
@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Iterable
 
+import links
 import ours
 from measures import Measure
 
@@ -43,10 +44,27 @@ def report(title: str, runs: list[dict[str, Measure]]) -> None:
 
 def transfer(peers: str, size: str) -> dict[str, Measure]:
     return {
-        "Flower, gRPC": script(peers, "flower_direct.py", *SIZES[size]),
+        "Flower, gRPC": script(peers, "flower_direct.py", *SIZES[size], port := ours.free_port(), port),
         "fedmlx": ours.rounds(*SIZES[size]),
         "fedmlx, int8": ours.rounds(*SIZES[size], compression="int8"),
     } | ({"fedmlx, embedded": ours.rounds(*SIZES[size], embedded=True)} if SIZES[size][:2] <= (8, 10) else {})
+
+
+def throttled(peers: str) -> dict[str, Measure]:
+    row = links.ROWS["8x2"]
+    with ours.scratch() as place:
+        port = ours.free_port()
+        dialled = links.throttle(place, port, row)
+        flower = script(peers, "flower_direct.py", row.clients, row.megabytes, row.rounds, port, dialled)
+    sides = {"fedmlx": row, "fedmlx, int4": links.ROWS["8x2-int4"]}
+    return {"Flower, gRPC": flower} | {side: Measure(links.report(row)) for side, row in sides.items()}
+
+
+def released(size: str, embedded: bool = False) -> dict[str, Measure]:
+    if not ours.RELEASED[0].exists():
+        sys.exit("the last release is not installed; `make bench` does that in a clone that has the whole history")
+    sides = {"the last release": ours.RELEASED, "this tree": ours.FEDMLX}
+    return {side: ours.rounds(*SIZES[size], embedded=embedded, fedmlx=command) for side, command in sides.items()}
 
 
 def deployed(peers: str) -> dict[str, Measure]:
@@ -90,11 +108,21 @@ if __name__ == "__main__":
             lambda: {f"{n} clients": script(sys.executable, "fleet.py", n) for n in (1000, 10_000)},
         ),
         "start": ("commands", start_up),
+        "released-8x0.8": ("8x0.8 MB, by version", lambda: released("8x0.8")),
+        "released-8x10": ("8x10 MB, by version", lambda: released("8x10")),
+        "released-8x10-embedded": ("8x10 MB, embedded broker, by version", lambda: released("8x10", embedded=True)),
+        "8x2-flower": ("8x2 MB on the server's line of 20 Mbit/s and 40 ms", lambda: throttled(options.peers)),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", required=True, help="the Python that has Flower and pfl")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--only", action="append", choices=rows)
+    parser.add_argument("--repeats", type=int, help="by default 3 on loopback, and 1 through the throttle")
+    parser.add_argument("--only", action="append", choices=[*rows, *links.ROWS])
     options = parser.parse_args()
-    for title, measure in (rows[name] for name in options.only or rows):
-        report(title, [measure() for _ in range(options.repeats)])
+    for name in options.only or [*rows, *(name for name in links.ROWS if not name.startswith("8x2"))]:
+        repeats = range(options.repeats or (1 if name in (*links.ROWS, "8x2-flower") else 3))
+        if name in rows:
+            title, measure = rows[name]
+            report(title, [measure() for _ in repeats])
+        else:
+            for _ in repeats:
+                links.report(links.ROWS[name])

@@ -1,8 +1,10 @@
-"""usage: flower_direct.py CLIENTS MEGABYTES ROUNDS. Flower's fastest path: FedAvg over gRPC, with idle clients."""
+"""usage: flower_direct.py CLIENTS MEGABYTES ROUNDS PORT DIALLED
+
+Flower's fastest path: FedAvg over gRPC, with idle clients. They dial a port that is the server's, or a throttle's.
+"""
 
 import json
 import resource
-import socket
 import subprocess
 import sys
 import time
@@ -18,9 +20,8 @@ class Idle(flwr.client.NumPyClient):
         return [tensor + np.float32(1e-3) for tensor in parameters], 100, {}
 
 
-def serve(clients: int, megabytes: float, rounds: int) -> None:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+def serve(clients: int, megabytes: float, rounds: int, port: str, dialled: str) -> None:
+    address = f"127.0.0.1:{port}"
     ends: list[float] = []
     fleet: list[subprocess.Popen[bytes]] = []
 
@@ -28,7 +29,7 @@ def serve(clients: int, megabytes: float, rounds: int) -> None:
         if number:
             ends.append(time.perf_counter())
         else:  # the server is listening now
-            fleet.extend(subprocess.Popen([sys.executable, __file__, address]) for _ in range(clients))
+            fleet.extend(subprocess.Popen([sys.executable, __file__, dialled]) for _ in range(clients))
 
     weights = flwr.common.ndarrays_to_parameters(list(np.zeros((10, int(megabytes * 25_000)), np.float32)))
     everyone = {"min_fit_clients": clients, "min_available_clients": clients}
@@ -44,6 +45,6 @@ def serve(clients: int, megabytes: float, rounds: int) -> None:
 
 
 if len(sys.argv) == 2:
-    flwr.client.start_client(server_address=sys.argv[1], client=Idle().to_client(), insecure=True)
+    flwr.client.start_client(server_address=f"127.0.0.1:{sys.argv[1]}", client=Idle().to_client(), insecure=True)
 else:
-    serve(int(sys.argv[1]), float(sys.argv[2]), int(sys.argv[3]))
+    serve(int(sys.argv[1]), float(sys.argv[2]), int(sys.argv[3]), *sys.argv[4:])

@@ -13,6 +13,7 @@ class Measure(NamedTuple):
     megabytes: float = 0
     bytes_up: int = 0
     bytes_down: int = 0
+    first_round: float = 0
 
 
 def steady(ends: Sequence[float]) -> float:

@@ -11,60 +11,102 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from measures import Measure, peak_megabytes, steady
 
-HERE = Path(__file__).parent
-FEDMLX = [sys.executable, "-m", "fedmlx"]
+HERE = Path(__file__).resolve().parent
+FEDMLX = (sys.executable, "-m", "fedmlx")
+RELEASED = (HERE.parents[1] / ".venv-released/bin/python", "-I", "-m", "fedmlx")  # -I keeps this tree off its path
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Scratch:
+    """A folder, and the processes that run in it."""
+
+    def __init__(self, folder: Path, stack: ExitStack) -> None:
+        self.folder, self._stack = folder, stack
+
+    def start(self, *command: object, out: str = "log") -> subprocess.Popen[bytes]:
+        with (self.folder / "log").open("ab") as log, (self.folder / out).open("ab") as output:
+            process = subprocess.Popen(list(map(str, command)), cwd=self.folder, stdout=output, stderr=log)
+        self._stack.callback(process.wait)
+        self._stack.callback(process.kill)
+        return process
+
+    def output(self, *command: object) -> str:
+        return subprocess.check_output(list(map(str, command)), cwd=self.folder, text=True).strip()
+
+    def fail(self) -> None:
+        sys.exit((self.folder / "log").read_text()[-3000:])
 
 
 @contextmanager
-def started(command: Sequence[str], folder: Path) -> Iterator[subprocess.Popen[bytes]]:
-    with (folder / "log").open("ab") as log:
-        environment = os.environ | {"PYTHONPATH": str(HERE)}
-        process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
-    try:
-        yield process
-    finally:
-        process.kill()
-        process.wait()
+def scratch() -> Iterator[Scratch]:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        yield Scratch(Path(folder), stack)
+
+
+def broker(place: Scratch, port: int, embedded: bool, dialled: int | None = None) -> dict[str, str]:
+    """Start Mosquitto, if it is wanted. Returns the `[broker]` table, whose `url` may name another port."""
+    table = {"url": f"mqtt://127.0.0.1:{dialled or port}"}
+    if embedded:
+        return table | {"listen": f"127.0.0.1:{port}"}
+    settings = f"user {getpass.getuser()}\nlistener {port} 127.0.0.1\nallow_anonymous true\nset_tcp_nodelay true\n"
+    (place.folder / "mosquitto.conf").write_text(settings)
+    program = shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin") or sys.exit("install Mosquitto")
+    place.start(program, "-c", "mosquitto.conf")
+    return table
+
+
+def configure(place: Scratch, megabytes: float, compression: str, **tables: dict[str, Any]) -> None:
+    shutil.copy(HERE / "idle.py", place.folder)
+    coded = {"compression": compression}
+    tables |= {"options": {"megabytes": megabytes}, "server": coded, "client": coded}
+    lines = [f"{name}.{key} = {json.dumps(value)}" for name, table in tables.items() for key, value in table.items()]
+    (place.folder / "fedmlx.toml").write_text("\n".join(['task = "idle:task"', *lines]))
+
+
+def agents(place: Scratch, invite: str, count: int, fedmlx: Sequence[object] = FEDMLX) -> list[subprocess.Popen[bytes]]:
+    agent = [*fedmlx, "client", f"--invite={invite}", "--task=idle:task", "--data=."]
+    return [place.start(*agent, f"--name=c{n}", f"--home=c{n}") for n in range(count)]
+
+
+def history(place: Scratch, fedmlx: Sequence[object] = FEDMLX) -> list[dict[str, Any]]:
+    return json.loads(place.output(*fedmlx, "history", ".", "--json"))
 
 
 def rounds(
-    clients: int, megabytes: float, count: int, compression: str = "none", embedded: bool = False, crowd: bool = False
+    clients: int,
+    megabytes: float,
+    count: int,
+    compression: str = "none",
+    embedded: bool = False,
+    crowd: bool = False,
+    fedmlx: Sequence[object] = FEDMLX,
 ) -> Measure:
     """With `crowd`, the agents share one process, though each still has its own keys, home and connection."""
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        folder = Path(scratch)
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        broker = f'listen = "127.0.0.1:{port}"' if embedded else f'url = "mqtt://127.0.0.1:{port}"'
-        (folder / "fedmlx.toml").write_text(
-            f'task = "idle:task"\n[options]\nmegabytes = {megabytes}\n[broker]\n{broker}\n'
-            f"[rounds]\ntotal = {count}\nmin_clients = {clients}\nmax_clients = {clients}\n"
-            f'[server]\ncompression = "{compression}"\n[client]\ncompression = "{compression}"\n'
-        )
-        if not embedded:
-            settings = (
-                f"user {getpass.getuser()}\nlistener {port} 127.0.0.1\nallow_anonymous true\nset_tcp_nodelay true\n"
-            )
-            (folder / "mosquitto.conf").write_text(settings)
-            program = shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin") or sys.exit("install Mosquitto")
-            stack.enter_context(started([program, "-c", "mosquitto.conf"], folder))
-        invite = subprocess.check_output([*FEDMLX, "invite", folder, f"--uses={clients}"], text=True).strip()
-        coordinator = stack.enter_context(started([*FEDMLX, "coordinator", "."], folder))
-        agent = [*FEDMLX, "client", f"--invite={invite}", "--task=idle:task", "--data=."]
-        for command in (
-            [[sys.executable, str(HERE / "crowd.py"), invite, str(clients)]]
-            if crowd
-            else [[*agent, f"--name=c{n}", f"--home=c{n}"] for n in range(clients)]
-        ):
-            stack.enter_context(started(command, folder))
+    with scratch() as place:
+        everyone = {"total": count, "min_clients": clients, "max_clients": clients}
+        configure(place, megabytes, compression, broker=broker(place, free_port(), embedded), rounds=everyone)
+        invite = place.output(*fedmlx, "invite", ".", f"--uses={clients}")
+        coordinator = place.start(*fedmlx, "coordinator", ".")
+        if crowd:
+            place.start(sys.executable, HERE / "crowd.py", invite, clients)
+        else:
+            agents(place, invite, clients, fedmlx)
         _, status, usage = os.wait4(coordinator.pid, 0)
         if status:
-            sys.exit((folder / "log").read_text()[-3000:])
-        history = json.loads(subprocess.check_output([*FEDMLX, "history", folder, "--json"]))
-    if [len(row["clients"]) for row in history] != [clients] * count:
+            place.fail()
+        rows = history(place, fedmlx)
+    if [len(row["clients"]) for row in rows] != [clients] * count:
         sys.exit("not every client took part in every round")
-    seconds = steady([row["finished"] for row in history])
-    return Measure(seconds, peak_megabytes(usage), history[-1]["bytes_up"], history[-1]["bytes_down"])
+    first, last = rows[0], rows[-1]
+    seconds = steady([row["finished"] for row in rows])
+    return Measure(
+        seconds, peak_megabytes(usage), last["bytes_up"], last["bytes_down"], first["finished"] - first["started"]
+    )
