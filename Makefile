@@ -32,7 +32,8 @@ bench: .venv/installed .venv-peers/installed $(RELEASED)
 .venv-released/installed:
 	$(PYTHON) -m venv --clear .venv-released
 	git archive --prefix source/ --output .venv-released/source.tar $(RELEASE)
-	cd .venv-released && tar -xf source.tar && bin/pip install --quiet --constraint source/constraints.txt ./source
+	tar -xf .venv-released/source.tar -C .venv-released
+	cd .venv-released && bin/python -I -m pip install --quiet --constraint source/constraints.txt ./source
 	rm -r .venv-released/source .venv-released/source.tar
 	@touch $@
 

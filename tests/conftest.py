@@ -1,8 +1,10 @@
 import pytest
 from hypothesis import settings
 
+from fedmlx import templates
 from tests.support.mosquitto import Mosquitto
-from tests.support.processes import Processes
+from tests.support.processes import Processes, free_port
+from tests.support.released import released_python
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
@@ -42,3 +44,24 @@ def mosquitto(tmp_path):
 def processes(tmp_path):
     with Processes(tmp_path) as running:
         yield running
+
+
+@pytest.fixture
+def released(processes):
+    """Like `processes`, and in the same folder, but its commands are the last release's."""
+    return processes.under(*released_python())
+
+
+@pytest.fixture
+def digits(tmp_path):
+    """The `digits` template, with dropout so that every source of randomness is in play."""
+    templates.write("digits", tmp_path)
+    task = tmp_path / "task.py"
+    assert "nn.ReLU()," in task.read_text()
+    task.write_text(task.read_text().replace("nn.ReLU(),", "nn.ReLU(), nn.Dropout(0.1),"))
+    return tmp_path
+
+
+@pytest.fixture
+def embedded():
+    return f"--set=broker.listen=127.0.0.1:{free_port()}"

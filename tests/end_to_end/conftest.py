@@ -1,9 +1,7 @@
 import numpy as np
 import pytest
 
-from fedmlx import templates
 from tests.support import linear
-from tests.support.processes import free_port
 
 LINEAR = f"""
 import mlx.core as mx
@@ -31,18 +29,3 @@ def golden(tmp_path):
         '[simulation]\nshards = ["data/a.npz", "data/b.npz", "data/c.npz"]\n'
     )
     return tmp_path
-
-
-@pytest.fixture
-def digits(tmp_path):
-    """The `digits` template, with dropout so that every source of randomness is in play."""
-    templates.write("digits", tmp_path)
-    task = tmp_path / "task.py"
-    assert "nn.ReLU()," in task.read_text()
-    task.write_text(task.read_text().replace("nn.ReLU(),", "nn.ReLU(), nn.Dropout(0.1),"))
-    return tmp_path
-
-
-@pytest.fixture
-def embedded():
-    return f"--set=broker.listen=127.0.0.1:{free_port()}"

@@ -1,5 +1,6 @@
 """Real processes, and the programs that they need."""
 
+import copy
 import json
 import os
 import shutil
@@ -63,7 +64,7 @@ class Processes:
     """Starts `fedmlx` commands in a folder, and ends whichever are left."""
 
     def __init__(self, folder):
-        self.folder, self._started = folder, []
+        self.folder, self.python, self._started = folder, [sys.executable], []
 
     def __enter__(self):
         return self
@@ -72,20 +73,26 @@ class Processes:
         for process in self._started:
             process.crash()
 
+    def under(self, *python):
+        """The same, for the `fedmlx` of another interpreter. Its processes end with these."""
+        other = copy.copy(self)
+        other.python = list(python)
+        return other
+
     def spawn(self, command, **options):
         log = self.folder / f"process-{len(self._started)}.log"
         self._started.append(Process(command, log, **{"cwd": self.folder} | options))
         return self._started[-1]
 
     def start(self, *words, **options):
-        return self.spawn([sys.executable, "-m", "fedmlx", *words], **options)
+        return self.spawn([*self.python, "-m", "fedmlx", *words], **options)
 
     def client(self, invite, name, *words):
         data = ("--data", f"data/{name}.npz", "--name", name, "--home", f"home-{name}")
         return self.start("client", *(("--invite", invite) if invite else ()), "--task", "task:task", *data, *words)
 
     def run(self, *words):
-        command = [sys.executable, "-m", "fedmlx", *map(str, words)]
+        command = [*self.python, "-m", "fedmlx", *map(str, words)]
         return subprocess.run(command, cwd=self.folder, capture_output=True, text=True, timeout=120)
 
     def output(self, *words):

@@ -1,0 +1,81 @@
+"""Real processes of the last release and of this tree, in one federation and on one state folder."""
+
+import pytest
+from safetensors.numpy import load_file
+
+from fedmlx.templates import uci_digits
+from tests.end_to_end.test_processes import last_round
+from tests.support.processes import eventually, free_port
+from tests.support.released import ran_released, report_origin
+from tests.support.rig import bits
+from tests.support.throttle import Throttle
+
+MANY_CHUNKS = "--set=broker.chunk_size=1024"
+COMPRESSED = ["--set=client.compression=topk:0.25", "--set=server.compression=int8"]
+
+
+@pytest.fixture
+def digits(digits):
+    report_origin(digits / "task.py")
+    return digits
+
+
+def finish(old, new):
+    for process in (*old, *new):
+        process.succeeds()
+    assert [ran_released(process) for process in (*old, *new)] == [True] * len(old) + [False] * len(new)
+
+
+@pytest.mark.parametrize("coordinated_by", ["the release", "this tree"])
+def test_an_old_and_a_new_agent_follow_compressed_differences_to_the_bits_of_a_simulation(
+    digits, processes, released, mosquitto, coordinated_by
+):
+    settings = [f"--set=broker.url={mosquitto().url}", "--set=rounds.total=3", MANY_CHUNKS, *COMPRESSED]
+    invite = released.output("invite", ".", "--uses=2", *settings)
+    old = [released.client(invite, "a", "--output=a.safetensors")]
+    new = [processes.client(invite, "b", "--output=b.safetensors")]
+    version, its_processes = (released, old) if coordinated_by == "the release" else (processes, new)
+    its_processes.append(version.start("coordinator", ".", *settings))
+    finish(old, new)
+    expected = bits(digits / processes.output("simulate", ".", *settings))
+    assert bits(digits / "state") == expected
+    for name in "ab":
+        assert {key: value.tobytes() for key, value in load_file(digits / f"{name}.safetensors").items()} == expected
+
+
+def test_a_run_that_the_release_left_half_way_resumes_to_the_bits_of_its_unbroken_run(
+    digits, processes, released, embedded
+):
+    """Each home holds a personal layer, an optimizer's state, and what compression has left out so far."""
+    own = ['--set=model.personal=["layers.0.*"]', "--set=client.keep_optimizer=true", "--set=client.momentum=0.9"]
+    settings, state = [embedded, MANY_CHUNKS, *COMPRESSED, *own], digits / "state"
+    invite = released.output("invite", ".", "--uses=2", *settings)
+    old = [released.start("coordinator", ".", *settings, "--set=rounds.total=1000000")]
+    old += [released.client(invite, name) for name in "ab"]
+    eventually(lambda: last_round(state) >= 2)
+    for process in old:
+        process.crash()
+    assert all(map(ran_released, old))
+    head, total = released.json("audit", ".")["head"], last_round(state) + 3
+    settings.append(f"--set=rounds.total={total}")
+    finish([], [processes.start("coordinator", ".", *settings), *(processes.client(None, name) for name in "ab")])
+    assert bits(state) == bits(digits / released.output("simulate", ".", *settings))
+    audit = processes.json("audit", ".", f"--head={head}")
+    assert (audit["problems"], audit["updates"]) == ([], 2 * total)
+
+
+def test_two_old_and_two_new_agents_share_a_slow_line_with_stalls_and_reach_the_bits_of_a_simulation(
+    digits, processes, released
+):
+    uci_digits.write(digits / "data", {name: range(n, 10, 4) for n, name in enumerate("abcd")})
+    port, shards = free_port(), [f"data/{name}.npz" for name in "abcd"]
+    settings = [f"--set=broker.listen=127.0.0.1:{port}", MANY_CHUNKS, f"--set=simulation.shards={shards}"]
+    settings += ["--set=rounds.total=3", "--set=rounds.start_with=4"]
+    # A round is about 80 kB each way, so the first round's downloads stall, and the second's uploads.
+    line = Throttle(processes, port, "--mbit=2", "--ms=200", "--stall=3", "--stall-back=60000", "--stall-out=160000")
+    invite = processes.output("invite", ".", "--uses=4", *settings, f"--set=broker.url={line.url}")
+    new = [processes.start("coordinator", ".", *settings), *(processes.client(invite, name) for name in "cd")]
+    finish([released.client(invite, name) for name in "ab"], new)
+    assert bits(digits / "state") == bits(digits / processes.output("simulate", ".", *settings))
+    out, back, stalls = line.counts
+    assert stalls == 2 and min(out, back) > 3 * 4 * sum(map(len, bits(digits / "state").values()))
