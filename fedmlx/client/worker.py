@@ -47,6 +47,7 @@ log = logging.getLogger(__name__)
 
 _FIRST_RETRY = 1.0
 _HELLO_INTERVAL = 4.0
+_GOODBYE = 3.0  # seconds, which is long enough to wait out a limit on the rate
 
 
 class _Step(NamedTuple):
@@ -139,7 +140,7 @@ class Worker:
         finally:
             try:
                 self._send(Goodbye())
-                await within(1, self._link.flush())
+                await within(_GOODBYE, self._link.flush())
             finally:
                 await stop(link)
 

@@ -327,11 +327,15 @@ class Daemon:
         await self.finished.wait()
         began, desk = self._clock(), self._desk
         patience = max(_FAREWELL, 3 * self._config.broker.heartbeat)
-        while owed := [name for name in {*self._expected, *self._presence} if not desk.seats[name].finished]:
-            if any(name in desk.progress for name in owed):
+        while owed := [name for name in self._awaited() if not desk.seats[name].finished]:
+            if not set(desk.progress).isdisjoint(owed):
                 began = self._clock()
             if self._clock() >= (leave_at := began + patience):
                 log.warning("%s did not hear that the run is over; --stay would wait", listing(sorted(owed)))
-                return
+                break
             desk.spoke.clear()
             await within(leave_at - self._clock(), desk.spoke.wait())
+        await within(_FAREWELL, self._link.flush())
+
+    def _awaited(self) -> set[str]:
+        return {*self._expected, *self._presence, *self._desk.progress}

@@ -232,7 +232,7 @@ class Desk:
         if beat.activity in ("preparing", "fetching", "uploading"):
             self.progress.goes_on(name, self._clock())
         else:
-            self.progress.ended(name)
+            self.progress.finished(name, self._clock())
 
     def _took(self, name: str, token: str, chunks: int) -> None:
         """A verified chunk is a sign of life."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 PATIENCE = 1.0  # seconds for which a slow receiver may hold up the others
 _TUNING_IN = 100  # receivers that can be expected to start listening in that time
+_NEXT_LISTENER = 1.25  # seconds that the start waits after each one, since a slow line tells them one by one
 
 
 class Broadcast:
@@ -20,6 +21,7 @@ class Broadcast:
         self._receivers: set[str] = set()
         self._listening_from: dict[str, int] = {}
         self.wake_at: float | None = None
+        self._tuned_in = 0  # receivers that were listening when `due` last looked
         self.moved_at = math.inf  # when chunks last went out
         self.ended = False
         self.join(receivers)
@@ -57,6 +59,9 @@ class Broadcast:
 
     def due(self, now: float) -> range:
         """The chunks to send to all now. Call it after `ask`, and at `wake_at`."""
+        if self.wake_at is not None and not self.sent and len(self._listening_from) > self._tuned_in:
+            self.wake_at = max(self.wake_at, now + _NEXT_LISTENER)
+        self._tuned_in = len(self._listening_from)
         if self.wake_at is not None and now >= self.wake_at:
             self._credit = {receiver: credit for receiver, credit in self._credit.items() if credit > self.sent}
         chunks = range(self.sent, max(self.sent, min(self._credit.values(), default=0)))

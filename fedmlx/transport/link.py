@@ -70,6 +70,7 @@ class Link(Protocol):
     """A connection to a broker that mends itself. Any packet may be lost, and is while the link is down.
 
     Calls take effect in the order in which they are made, so a subscription stands before a later packet leaves.
+    Under a `pace`, packets keep their own order, but a change of subscription may overtake them.
     """
 
     inbox: Inbox

@@ -16,7 +16,7 @@ from fedmlx.protocol.messages import Orders, Want
 from fedmlx.simulation.lines import Line
 from tests.support.rig import bits, query, rig, until, virtual
 
-CHUNK, CHUNKS = 8192, 25  # a 32nd of the usual chunk, so a line here is as slow as one of 32 times its speed
+CHUNK, CHUNKS = 65536, 25  # a quarter of the usual chunk, so a line here stands for one of four times its speed
 SIZE = CHUNK * CHUNKS - 200
 OUTSIDE = {"url": "mqtt://broker.invalid"}
 
@@ -96,7 +96,8 @@ async def test_ten_clients_on_one_slow_line_all_commit_stay_online_and_send_noth
 @virtual
 async def test_a_heartbeat_is_answered_promptly_while_the_line_is_full(tmp_path):
     async with rig(tmp_path, task=TASK) as fleet:
-        async with fleet.coordinator(config(12, 2), link=fleet.broker.link(*line(2.5))):  # as at 20 Mbit/s
+        own = fleet.broker.link(*line(2.5))  # as at 20 Mbit/s
+        async with fleet.coordinator(config(12, 2), link=own):
             puppet, waits = await fleet.puppet("p"), []
             puppet.beat(resting="watching")
             for n in range(12):

@@ -85,6 +85,14 @@ def test_a_silent_receiver_holds_up_a_broadcast_only_briefly_and_catches_up_alon
     assert broadcast.ask("latecomer", [5], False) == [5]
 
 
+def test_a_broadcast_waits_while_receivers_are_still_tuning_in():
+    broadcast = Broadcast("abcd")
+    for now, name in enumerate("abc"):
+        broadcast.ask(name, [0], again=False)
+        assert not broadcast.due(1.1 * now)
+    assert list(broadcast.due(broadcast.wake_at)) == [0] and broadcast.moved_at < 4
+
+
 def test_a_crowd_gets_longer_to_tune_in_but_not_to_keep_up():
     broadcast = Broadcast(map(str, range(1000)))
     for name in "01":
