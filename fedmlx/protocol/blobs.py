@@ -9,6 +9,7 @@ import hashlib
 import os
 import struct
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from itertools import accumulate
 from typing import Annotated
 
@@ -128,6 +129,11 @@ class Assembly:
             if digests[offset : offset + _DIGEST] != held[offset : offset + _DIGEST]
         }
 
+    @cached_property
+    def _buffer(self) -> memoryview:
+        """One for all chunks, since fresh memory for each costs more than decrypting it."""
+        return memoryview(bytearray(min(self._manifest.chunk_size, self._manifest.size)))
+
     @property
     def complete(self) -> bool:
         return not self._missing
@@ -144,21 +150,21 @@ class Assembly:
         self._listed = end
         return numbers
 
-    def accept(self, packet: bytes, write: Callable[[int, bytes], object]) -> int | None:
-        """Take in a chunk if it is genuine and new, and give its number. Content goes to `write(offset, bytes)`."""
+    def accept(self, packet: bytes, write: Callable[[int, memoryview], object]) -> int | None:
+        """Take in a chunk if it is genuine and new, and give its number. `write(offset, content)` must copy it."""
         number: int = _HEADER.unpack_from(packet)[3]
         if number not in self._missing:
             return None
+        offset = (number - self._first) * self._manifest.chunk_size
+        if len(packet) - CHUNK_OVERHEAD != (length := min(self._manifest.chunk_size, self._size - offset)):
+            return None
+        plain, sealed = self._buffer[:length], memoryview(packet)[_HEADER.size :]
         try:
-            plain = self._cipher.decrypt(
-                number.to_bytes(12), memoryview(packet)[_HEADER.size :], packet[: _HEADER.size]
-            )
+            self._cipher.decrypt_into(number.to_bytes(12), sealed, packet[: _HEADER.size], plain)
         except InvalidTag:
             return None
-        offset = (number - self._first) * self._manifest.chunk_size
-        fits = len(plain) == min(self._manifest.chunk_size, self._size - offset)
         # Other members hold a model's key too, so only the signed digest vouches for a chunk.
-        if not fits or hashlib.sha256(plain).digest() != self._missing[number]:
+        if hashlib.sha256(plain).digest() != self._missing[number]:
             return None
         if self._levels:
             self._list[offset : offset + len(plain)] = plain

@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from itertools import islice, takewhile
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
@@ -66,15 +66,20 @@ class Sender:
     async def run(self, sent: Callable[[Source, int], object] = lambda source, size: None) -> None:
         while await self._filled.wait():
             while self._queue:
-                if callable(first := next(iter(self._queue))):
-                    del self._queue[first]
-                    first()
-                else:
-                    batch = takewhile(lambda item: not callable(item), islice(self._queue, _SEALED_AT_ONCE))
-                    await self._publish([item for item in batch if not callable(item)], sent)
+                await self._publish_next(sent)
             self._filled.clear()
 
-    async def _publish(self, batch: list[_Chunk], sent: Callable[[Source, int], object]) -> None:
+    async def _publish_next(self, sent: Callable[[Source, int], object]) -> None:
+        batch: list[_Chunk] = []
+        for item in list(islice(self._queue, _SEALED_AT_ONCE)):
+            if not callable(item):
+                batch.append(item)
+            elif batch:
+                break
+            else:
+                del self._queue[item]
+                item()
+                return
         sealed = await asyncio.to_thread(lambda: [source.packet(number) for _, source, number in batch])
         await self._link.flush()  # of the batch before, which was leaving meanwhile
         for (topic, source, number), packet in zip(batch, sealed, strict=True):
@@ -96,7 +101,7 @@ class _Fetch:
         with self.lock:
             return None if self._file.closed else self.assembly.accept(packet, self._write)
 
-    def _write(self, offset: int, content: bytes) -> None:
+    def _write(self, offset: int, content: memoryview) -> None:
         with files.writing(self._path):
             self._file.seek(offset)
             self._file.write(content)
