@@ -326,7 +326,7 @@ class Daemon:
         """Stay until all have heard of the end, or have had time to. A fetch that is moving is waited for."""
         await self.finished.wait()
         began, desk = self._clock(), self._desk
-        patience = max(_FAREWELL, 3 * self._config.broker.heartbeat)
+        patience = max(_FAREWELL, 3 * self._config.broker.heartbeat) * self._presence.slack
         while owed := [name for name in self._awaited() if not desk.seats[name].finished]:
             if not set(desk.progress).isdisjoint(owed):
                 began = self._clock()

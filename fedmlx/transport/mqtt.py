@@ -10,18 +10,19 @@ import random
 import secrets
 import socket
 from collections.abc import Sequence
+from functools import partial
 
 import aiomqtt
 from msgspec.structs import replace
 
-from fedmlx.concurrency import Tasks, race, within
+from fedmlx.concurrency import Tasks, race
 from fedmlx.config.addresses import dialled
 from fedmlx.errors import FedmlxError
 from fedmlx.protocol.invites import BrokerAccess
 from fedmlx.transport.connection import Connection
 from fedmlx.transport.diagnosis import Misfit, diagnose
 from fedmlx.transport.link import Inbox, Status
-from fedmlx.transport.pacing import Pacer
+from fedmlx.transport.pacing import PacedQueue
 from fedmlx.transport.probe import Probe
 from fedmlx.transport.route import DIRECT, Route
 
@@ -52,8 +53,7 @@ class MqttLink:
         self._up: Connection | None = None
         self._up_since: float | None = None  # of the last connection that came up
         self._calls = Tasks()
-        self._pacer = Pacer()
-        self._queued, self._emptied, self._leave = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._paced, self._leave = PacedQueue(), asyncio.Event()
         self._complaints: dict[str, float] = {}  # when each was last logged
 
     def subscribe(self, topic: str) -> None:
@@ -71,33 +71,19 @@ class MqttLink:
             self._send(self._up, topic, packet)
 
     def _send(self, client: Connection, topic: str, packet: bytes) -> None:
-        if self._pacer.limit or self._pacer.waiting:
-            self._pacer.put(topic, packet)
-            self._queued.set()
-        else:  # a turn later, like the calls above, so that all keep their order
-            asyncio.get_running_loop().call_soon(client.send, topic, packet)
-
-    async def _send_paced(self, client: Connection) -> None:
-        while True:
-            await within(self._pacer.delay(_now()), self._queued.wait())
-            self._queued.clear()
-            await client.drained()  # or packets would gather behind a slow one, and reach the broker all at once
-            for topic, packet in self._pacer.due(_now()):
-                asyncio.get_running_loop().call_soon(client.send, topic, packet)
-            if not self._pacer.waiting:
-                self._emptied.set()
+        if self._paced.in_use:
+            self._paced.put(topic, packet)
+        else:
+            _send_in_turn(client, topic, packet)
 
     async def flush(self) -> None:
         await asyncio.sleep(0)
-        if self._pacer.waiting:
-            self._emptied.clear()
-            await self._emptied.wait()
+        await self._paced.flush()
         if self._up:
             await self._up.drained()
 
     def pace(self, per_second: float | None) -> None:
-        self._pacer.set_rate(per_second, _now())
-        self._queued.set()
+        self._paced.set_rate(per_second)
 
     def move_on(self) -> None:
         if len(self.brokers) > 1 and self._up_since is not None and _now() >= self._up_since + FAIR_WHILE:
@@ -146,8 +132,7 @@ class MqttLink:
             log.warning("%s Trying again", cause if cause.endswith("?") else f"{cause}.")
 
     def _go_down(self) -> None:
-        self._pacer.reset()
-        self._emptied.set()
+        self._paced.reset()
         if self._up:
             self._up = None
             self.inbox.put(Status.DOWN)
@@ -155,10 +140,11 @@ class MqttLink:
     async def _connection(self, will: tuple[str, bytes] | None) -> None:
         """Returns only to move on."""
         client, self._calls = self._client(will), Tasks()
-        self._pacer.reset()
+        self._paced.reset()
         async with client.opened():
             reading = client.read(self._arrived, self.inbox.room)
-            await race(client.until_lost(), reading, self._send_paced(client), self._serve(client))
+            pacing = self._paced.run(partial(_send_in_turn, client), client.drained)
+            await race(client.until_lost(), reading, pacing, self._serve(client))
 
     def _client(self, will: tuple[str, bytes] | None) -> Connection:
         access = self.brokers[0]
@@ -212,6 +198,11 @@ class MqttLink:
     async def _subscribe(client: Connection, topic: str) -> None:
         if any(getattr(code, "is_failure", False) for code in await client.subscribe(topic)):
             raise Misfit(f"refused a subscription to {topic}; its access rules must allow fedmlx/#")
+
+
+def _send_in_turn(client: Connection, topic: str, packet: bytes) -> None:
+    """A turn of the loop later, like a change of subscription, so that all keep their order."""
+    asyncio.get_running_loop().call_soon(client.send, topic, packet)
 
 
 def _now() -> float:

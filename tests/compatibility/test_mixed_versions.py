@@ -1,5 +1,7 @@
 """Real processes of the last release and of this tree, in one federation and on one state folder."""
 
+import sys
+
 import pytest
 from safetensors.numpy import load_file
 
@@ -7,7 +9,7 @@ from fedmlx.templates import uci_digits
 from tests.end_to_end.test_processes import last_round
 from tests.support.processes import eventually, free_port
 from tests.support.released import ran_released, report_origin
-from tests.support.rig import bits
+from tests.support.rig import bits, query
 from tests.support.throttle import Throttle
 
 MANY_CHUNKS = "--set=broker.chunk_size=1024"
@@ -79,3 +81,29 @@ def test_two_old_and_two_new_agents_share_a_slow_line_with_stalls_and_reach_the_
     assert bits(digits / "state") == bits(digits / processes.output("simulate", ".", *settings))
     out, back, stalls = line.counts
     assert stalls == 2 and min(out, back) > 3 * 4 * sum(map(len, bits(digits / "state").values()))
+
+
+LATER_RELEASE = """
+from fedmlx.protocol import abilities
+settings = abilities.assigned_settings
+abilities.assigned_settings = lambda own: settings(own) | {"masking": True}
+from fedmlx.cli import main
+main()
+"""
+
+
+def test_neither_version_is_given_work_that_it_cannot_do_and_each_is_listed_and_told(
+    digits, processes, released, embedded
+):
+    """The coordinator plays a later release, whose run uses a setting that both agents would not know."""
+    invite = processes.output("invite", ".", "--uses=2", embedded)
+    coordinator = processes.spawn([sys.executable, "-c", LATER_RELEASE, "coordinator", ".", embedded])
+    old, new = released.client(invite, "a"), processes.client(invite, "b")
+    version = processes.output("--version").split()[1]
+    reason = f"upgrade fedmlx on this client from 0.1 to {version}: the run requires setting:masking"
+    assert old.wait(90) == 1 and ran_released(old) and old.output.endswith(f"turned a away: {reason}\n")
+    eventually(lambda: "no work will come: upgrade fedmlx" in new.output and f"from a: {reason}" in coordinator.output)
+    eventually(lambda: [row["version"] for row in processes.json("clients", ".")["clients"]] == [None, version])
+    heading, a, b = processes.output("clients", ".").splitlines()[:3]
+    assert [line[heading.index("version") :].split("  ")[0] for line in (a, b)] == ["not given", version]
+    assert query(digits / "state", "SELECT * FROM assignments") == []

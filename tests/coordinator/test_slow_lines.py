@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 
 from fedmlx import FedmlxError, Task, simulate
-from fedmlx.concurrency import stop
+from fedmlx.concurrency import race, stop
 from fedmlx.protocol import packets
 from fedmlx.protocol.messages import Orders, Want
 from fedmlx.simulation.lines import Line
+from fedmlx.transport.memory import MemoryLink
+from fedmlx.transport.pacing import PacedQueue
 from tests.support.rig import bits, query, rig, until, virtual
 
 CHUNK, CHUNKS = 65536, 25  # a quarter of the usual chunk, so a line here stands for one of four times its speed
@@ -272,3 +274,38 @@ async def test_a_simulation_shows_what_compression_buys():
 async def test_a_speed_of_nothing_is_refused():
     with pytest.raises(FedmlxError, match=r"simulation.client_mbit is 0; it must be a number, at least 0.1"):
         await simulate(MEGABYTE, FOUR, {"rounds": {"total": 1}, "simulation": {"client_mbit": 0}})
+
+
+@virtual
+async def test_under_a_limit_on_the_rate_answers_to_heartbeats_take_a_quarter_of_it(tmp_path):
+    async with rig(tmp_path, config(21, broker=OUTSIDE | {"max_rate": 2}), TASK) as fleet:
+        for n in range(20):
+            await fleet.agent(f"c{n}", range(3))
+        await asyncio.sleep(100)
+        fleet.broker.traffic.clear()
+        await asyncio.sleep(200)
+        assert sum("/client/" in topic for topic, _ in fleet.broker.traffic) == pytest.approx(100, rel=0.2)  # not 800
+        assert all(client["online"] for client in shown(fleet).values())
+
+
+class PacedLink(MemoryLink):
+    """Keeps to a rate as the MQTT link does."""
+
+    def __init__(self, broker):
+        super().__init__(broker, [Line(delay=0.02)], [Line(delay=0.02)])
+        self._queue = PacedQueue()
+        self.pace, self.publish, self.flush = self._queue.set_rate, self._queue.put, self._queue.flush
+
+    async def run(self, will=None):
+        await race(super().run(will), self._queue.run(super().publish, super().flush))
+
+
+@virtual
+async def test_fifty_clients_that_start_at_once_train_within_ten_packets_a_second(tmp_path, caplog):
+    async with rig(tmp_path, task=Task(lambda: model(80_000), train=train)) as fleet:
+        async with fleet.coordinator(config(50, 2, OUTSIDE | {"max_rate": 10}), link=PacedLink(fleet.broker)):
+            agents = [await fleet.agent(f"c{n}", range(3), link=PacedLink(fleet.broker)) for n in range(50)]
+            await asyncio.wait_for(fleet.running, 200)
+            assert [len(row["clients"]) for row in await fleet.history()] == [50, 50]
+        await asyncio.wait_for(asyncio.gather(*agents), 5)
+    assert chunks(fleet)[0] == 2 * 50 * 2 and "did not hear" not in caplog.text
