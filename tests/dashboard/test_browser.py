@@ -71,6 +71,7 @@ def test_a_real_runs_new_round_appears_with_no_reload_and_markup_in_names_stays_
             processes.client(invite, name)
         expect(page.locator("#lanes .going.training")).to_have_count(2)
         expect(page.locator("#clients")).to_contain_text(f"50% · {MARKUP} 7")
+        expect(page.locator("#clients td:nth-child(2)")).to_have_text([processes.output("--version").split()[1]] * 2)
         expect(page.locator("#round")).to_have_text("0")
 
         (tmp_path / "end-round-1").touch()
