@@ -39,6 +39,7 @@ from fedmlx.protocol.messages import (
     Want,
     Welcome,
 )
+from fedmlx.protocol.requests import probe_slack
 from fedmlx.text import printable
 from fedmlx.transport.link import Link, Status
 from fedmlx.transport.transfer import Receiver, Sender
@@ -179,6 +180,7 @@ class Worker:
             case Welcome():
                 self._welcome = message
                 self._link.pace(message.max_rate)
+                self._space_probes()
                 if not self._card.joined:
                     self._card = msgspec.structs.replace(self._card, joined=True)
                     self._home.save(self._card)
@@ -189,7 +191,8 @@ class Worker:
             case Orders():
                 if message.requires != self._orders.requires and (shortfall := self._shortfall(message.requires)):
                     log.warning("no work will come: %s", shortfall)
-                self._orders, self._receiver.requests.slack = message, message.slack
+                self._orders = message
+                self._space_probes()
                 self._outbox.settle(message.verdicts)
             case Want() if source := self._outbox.source(message.blob):
                 self._sender.send(self._session.topics.coordinator, source, message.chunks)
@@ -198,6 +201,10 @@ class Worker:
             case Echo():
                 self._receiver.echoed(COORDINATOR, message)
         self._reconcile()
+
+    def _space_probes(self) -> None:
+        if welcome := self._welcome:
+            self._receiver.requests.slack = self._orders.slack * probe_slack(welcome.heartbeat, welcome.max_rate)
 
     def _speak(self) -> None:
         """Say how things stand now, and again soon in case that is lost."""
@@ -222,6 +229,7 @@ class Worker:
                     resting=self._resting,
                     version=abilities.version(),
                     can=list(abilities.OWN),
+                    fetching=self._receiver.position,
                 )
             )
             self._offer(welcome)

@@ -260,10 +260,10 @@ class Daemon:
         match effect:
             case Assign(tickets):
                 names = [ticket.client for ticket in tickets]
-                self._distribution.broadcast(tickets[0].stage.version, {*names, *self._desk.followers()})
+                self._distribution.broadcast(tickets[0].stage.version, {*names, *(followers := self._desk.followers())})
                 for ticket in tickets:
                     self._desk.assign(ticket.client, self._assignment(ticket, self._settings))
-                return names
+                return names if tickets[0].stage.round > 1 else names + followers
             case Hold(ticket):
                 self._desk.decide(ticket.client, ticket.token, Verdict(outcome="held"))
             case Close(ticket, outcome, reason):

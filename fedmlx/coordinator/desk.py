@@ -79,10 +79,11 @@ class Desk:
         self._clock = asyncio.get_running_loop().time
         self.seats: defaultdict[str, Seat] = defaultdict(Seat)
         self.latest: Release | None = None
-        self.finished = False
+        self.finished = self._has_assigned = False
         self.requires: list[str] = []
         self.progress = Progress()
         self.spoke = asyncio.Event()
+        uploads.receiver.requests.window.absent = distribution.deliveries.window.absent = presence.absent
 
     async def listen(self, inbox: Inbox, expected: Callable[[], Iterable[str]]) -> None:
         while True:
@@ -119,7 +120,7 @@ class Desk:
         self.progress.check(now)
 
     def assign(self, name: str, assignment: Assignment) -> None:
-        self.seats[name].assignment = assignment
+        self.seats[name].assignment, self._has_assigned = assignment, True
         self.top_up(name, assigned=True)
 
     def top_up(self, name: str, assigned: bool = False) -> None:
@@ -137,8 +138,11 @@ class Desk:
 
     def tell(self, name: str) -> None:
         seat = self.seats[name]
-        latest = self.latest if seat.heartbeat.follow else None
-        seat.slack = self._uploads.receiver.requests.slack = self._presence.slack
+        # The untrained model waits for the first round's broadcast, or each follower would fetch its own as it joins.
+        offered = self.latest and (self.latest.round or self._has_assigned or self.finished)
+        latest = self.latest if seat.heartbeat.follow and offered else None
+        seat.slack = self._presence.slack
+        self._uploads.receiver.requests.slack = seat.slack * self._presence.probe_slack
         member, assignment = self._gateway.by_name[name], seat.assignment
         if assignment and not member.can.issuperset(assignment.requires):  # it has come back as an older release
             assignment = None
@@ -193,8 +197,8 @@ class Desk:
                 await self._look_up(member, set(message.awaiting) - {open_token or ""})
                 self.tell(name)
             case Want():
-                if self._distribution.serve(name, message):
-                    self.progress.reached(name, message.blob, max(message.chunks), self._clock())
+                self._distribution.serve(name, message)
+                self._fetched(name, "asked", message.blob, max(message.chunks))
             case Probe():
                 self._distribution.answer(name, message)
             case Echo():
@@ -204,6 +208,7 @@ class Desk:
                 seat.verdicts = {}  # it has heard them, or its next heartbeat asks again
                 if self._gateway.echoes(name):  # it repeats its offer at once when its connection is new
                     self._uploads.receiver.doubt(name)
+                self._distribution.holds(name, seat.assignment.model.version)
                 self.progress.reached(name, token, 0, self._clock())
                 self._uploads.offer(name, seat.assignment, message, admitted.signed, partial(self._took, name, token))
             case Failure(token=token) if token == open_token:
@@ -229,10 +234,16 @@ class Desk:
         seat.shortfall = abilities.shortfall(needs, member.can, seat.version, abilities.version())
         if seat.shortfall and seat.shortfall != before:
             self._refusals.note(name, seat.shortfall)
+        if beat.fetching:
+            self._fetched(name, "in hand", *beat.fetching)
         if beat.activity in ("preparing", "fetching", "uploading"):
             self.progress.goes_on(name, self._clock())
         else:
             self.progress.finished(name, self._clock())
+
+    def _fetched(self, name: str, how: str, blob: bytes, chunk: int) -> None:
+        if self._distribution.within(name, blob, chunk):
+            self.progress.reached(name, (how, blob), chunk, self._clock())
 
     def _took(self, name: str, token: str, chunks: int) -> None:
         """A verified chunk is a sign of life."""

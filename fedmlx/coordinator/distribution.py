@@ -9,7 +9,7 @@ import msgspec
 
 from fedmlx.config.tables import Broker
 from fedmlx.coordinator.gateway import Gateway
-from fedmlx.protocol.blobs import Source
+from fedmlx.protocol.blobs import Manifest, Source
 from fedmlx.protocol.deliveries import Deliveries
 from fedmlx.protocol.messages import Difference, Echo, Probe, Profile, Release, Want
 from fedmlx.transport.link import Link
@@ -25,6 +25,7 @@ class Distribution:
         self._sources = {source.id: source for source in (self.profile, base) if source}
         self._versions: dict[bytes, int] = {}  # that each blob belongs to
         self._fetched: dict[str, int] = {}  # the version that each client last asked for
+        self._asked: dict[str, Manifest] = {}  # and the blob
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         self.model_bytes_sent = 0
@@ -69,20 +70,28 @@ class Distribution:
             if blob:
                 self.deliveries.broadcast(blob, group)
 
+    def holds(self, name: str, version: int) -> None:
+        """It may have fetched that from an earlier coordinator."""
+        self._fetched.setdefault(name, version)
+
     def listens(self, name: str, release: Release) -> bool:
         blobs = (release.blob, release.difference.blob) if release.difference else (release.blob,)
         return any(self.deliveries.listens(name, blob.id) for blob in blobs)
 
-    def serve(self, name: str, want: Want) -> bool:
-        """Returns whether there are such chunks."""
+    def within(self, name: str, blob: bytes, chunk: int) -> bool:
+        """Whether the blob that a client last asked for has that chunk. A slow line may hold it after it is retired."""
+        asked = self._asked.get(name)
+        return asked is not None and asked.id == blob and chunk < asked.chunks
+
+    def serve(self, name: str, want: Want) -> None:
         source = self._sources.get(want.blob)
         if source is None or max(want.chunks) >= source.chunks:
-            return False
+            return
+        self._asked[name] = source.manifest
         if source.id in self._versions:
             self._fetched[name] = self._versions[source.id]
         self.deliveries.want(name, source.manifest, want, self._loop.time())
         self._send_what_is_due()
-        return True
 
     def answer(self, name: str, probe: Probe) -> None:
         self._behind_the_chunks(name, self.deliveries.answer(name, probe))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from fedmlx.config.tables import Broker
 from fedmlx.coordinator.events import Event, Gone, Online
 from fedmlx.protocol.limits import MISSED_HEARTBEATS
+from fedmlx.protocol.requests import probe_slack
 
 PROBE = 5.0  # seconds in which a client that is said to be gone can show that it is not
 _CROWD = 250  # clients, beyond which each is asked for fewer heartbeats, so that their sum stays the same
@@ -16,10 +17,12 @@ class Presence:
     def __init__(self, settings: Broker, emit: Callable[[Event], None]) -> None:
         self._silence, self._emit = max(MISSED_HEARTBEATS * settings.heartbeat, PROBE), emit
         self._crowd = min(_CROWD, _SHARE_OF_RATE * (settings.max_rate or math.inf) * settings.heartbeat)
+        self.probe_slack = probe_slack(settings.heartbeat, settings.max_rate)
         self._gone_at: dict[str, float] = {}  # for each client that is online
         self._preparing: dict[str, float] = {}  # the same for those that are not yet, whose heartbeats are answered too
         self._probed: set[str] = set()
         self._resting: set[str] = set()  # online, but to the rounds as good as gone
+        self.absent: set[str] = set()  # given up on, and not heard since
 
     def __contains__(self, name: str) -> bool:
         return name in self._gone_at
@@ -40,6 +43,7 @@ class Presence:
             self._emit(Gone(name) if resting else Online(name))
             (self._resting.add if resting else self._resting.discard)(name)
         self._preparing.pop(name, None)
+        self.absent.discard(name)
         gone_at = self._gone_at if ready or name in self else self._preparing
         gone_at[name] = now  # so that the slack counts it
         gone_at[name] += self._silence * max(slack, self.slack)
@@ -57,6 +61,7 @@ class Presence:
         self._gone_at.pop(name, None)
         self._preparing.pop(name, None)
         self._probed.discard(name)
+        self.absent.add(name)
         self._emit(Gone(name))
 
     def forget(self) -> None:

@@ -120,6 +120,7 @@ class Heartbeat(Value, frozen=True):
     resting: str | None = None  # why the client takes no work just now
     version: str | None = None  # here and not in `Hello`, which anyone could replay
     can: Abilities = []
+    fetching: tuple[bytes, int] | None = None  # a blob, and how many of its chunks are in hand
 
 
 class Orders(Value, frozen=True):

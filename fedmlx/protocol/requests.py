@@ -5,6 +5,7 @@ that overtakes another, only sends a `Probe`. The sender's `Echo` travels behind
 still missing when the echo comes is lost.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
@@ -15,9 +16,15 @@ from fedmlx.protocol.window import Transfer, Window
 
 _FIRST_PROBE = 2.0  # seconds of silence; longer than a broadcast waits for a slow receiver
 _LONGEST_PAUSE = 8.0  # between probes
+_SHORTEST_PAUSE = 0.1  # or a broker that reorders would draw more of them than a client may send
 NO_ECHO = 20.0  # seconds of silence after which to ask again of a peer that is too old to answer a probe
 
 Outgoing: TypeAlias = list[tuple[str, Want | Probe]]  # each with the peer that it goes to
+
+
+def probe_slack(heartbeat: float, max_rate: float | None) -> float:
+    """A fleet's slack is reckoned from its heartbeats, so under a limit on the rate probes must be as rare as those."""
+    return max(1.0, heartbeat / 5) if max_rate else 1.0
 
 
 class Request(Transfer):
@@ -26,6 +33,7 @@ class Request(Transfer):
         self.asked: set[int] = set()
         self.quiet_since, self.tries = now, 0
         self.probed = 0  # the order up to which a probe has covered its chunks
+        self.overtaken_at = -math.inf  # when that last drew a probe
         self.doubted = False
 
 
@@ -53,7 +61,10 @@ class Requests:
         request.quiet_since, request.tries = now, 0
         oldest = next(iter(request.flying.values()), None)
         overtaken = last and oldest and request.probed <= oldest.order < last.order
-        return (self._suspect(request, last.order) if last and overtaken else []) + self._due(now)
+        if not (last and overtaken) or (self._echoes(request.peer) and now < request.overtaken_at + _SHORTEST_PAUSE):
+            return self._due(now)
+        request.overtaken_at = now
+        return self._suspect(request, last.order) + self._due(now)
 
     def echoed(self, peer: str, echo: Echo, now: float) -> Outgoing:
         if (request := self._requests.get(echo.blob)) and request.peer == peer:

@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from fedmlx.protocol.blobs import Manifest
@@ -48,6 +48,7 @@ class Window:
     each_peer: bool = True
     transfers: dict[Transfer, None] = field(default_factory=dict)
     order: int = 0  # that the next chunk gets
+    absent: Container[str] = ()  # peers that have gone, and so get no turn
     _fleet: FleetBound = field(default_factory=FleetBound)
     _peers: defaultdict[str, PeerBound] = field(default_factory=lambda: defaultdict(PeerBound))
     _counted: dict[Flight, None] = field(default_factory=dict)  # against the fleet's bound, oldest first
@@ -69,7 +70,7 @@ class Window:
 
     def held_back(self) -> list[str]:
         """The peers that have nothing in flight only because it is not their turn."""
-        return [each.peer for each in self.transfers if each.waiting and not each.flying]
+        return [each.peer for each in self.transfers if self._room(each) and not each.flying]
 
     def allowed(self, chunk_size: int) -> float:
         """The fleet's bound, in bytes."""
@@ -133,7 +134,9 @@ class Window:
         return self._peers[transfer.peer].chunks(transfer.chunk_size) if self.each_peer else FLEET_WINDOW
 
     def _room(self, transfer: Transfer) -> int:
-        return max(0, self._peer_bound(transfer) - len(transfer.flying)) if transfer.waiting else 0
+        if not transfer.waiting or transfer.peer in self.absent:
+            return 0
+        return max(0, self._peer_bound(transfer) - len(transfer.flying))
 
     def _batch(self, transfer: Transfer) -> int:
         return max(1, self._peer_bound(transfer) // 3)

@@ -95,6 +95,7 @@ class _Fetch:
         self, request: Request, assembly: Assembly, path: Path, file: BinaryIO, advanced: Callable[[int], None]
     ) -> None:
         self.request, self.assembly, self.advanced, self._path, self._file = request, assembly, advanced, path, file
+        self.held = 0  # chunks, as the event loop last saw
         self.lock, self.whole = threading.Lock(), asyncio.Event()
 
     def take(self, packet: bytes) -> int | None:
@@ -123,6 +124,11 @@ class Receiver:
         for peer, message in outgoing:
             self._send(peer, message)
 
+    @property
+    def position(self) -> tuple[bytes, int] | None:
+        """Of an agent's one fetch: the blob, and how many of its chunks are in hand."""
+        return next(((fetch.request.blob, fetch.held) for fetch in self._fetches.values()), None)
+
     def echoed(self, peer: str, echo: Echo) -> None:
         self._post(self.requests.echoed(peer, echo, self._clock()))
 
@@ -142,7 +148,8 @@ class Receiver:
                 arrivals[fetch].append(number)
         for fetch, numbers in arrivals.items():
             self._post(self.requests.arrived(fetch.request, numbers, self._clock()))
-            fetch.advanced(fetch.assembly.position)
+            fetch.held = fetch.assembly.position
+            fetch.advanced(fetch.held)
             self._ask(fetch)
         return bool(arrivals)
 

@@ -201,10 +201,8 @@ async def test_the_model_crosses_once_for_all_who_fetch_it_whether_drawn_slow_or
             )
             for name, n in zip("abcde", (0.1, 1, 5, 20, 50), strict=True)
         ]
-        await until(fleet.rounds_done)  # since each fetched the first version as it joined
-        alone = chunks(fleet)[2]
         await asyncio.gather(*agents)
-    assert chunks(fleet)[1:] == (3 * CHUNKS, alone)
+    assert chunks(fleet)[1:] == (4 * CHUNKS, 5)  # and a profile for each
     assert {np.load(tmp_path / f"{name}.npz")["w"].tobytes() for name in "abcde"} == {bits(fleet.state)["w"]}
 
 
