@@ -95,6 +95,12 @@ def test_the_tls_how_to_gives_a_broker_that_its_invites_reach(tmp_path, terminal
     assert re.search(r"^broker +[\d.]+ ms", report, re.M) and "u'fedmlx'" in broker.output
 
 
+def test_the_line_how_to_shows_what_compression_buys(terminal):
+    (script,) = blocks("docs/links.md", "sh")
+    plain, int4 = re.findall(r"^5 +2 +\d+ +([\d.]+) ", printed(terminal(script)), re.M)
+    assert float(plain) - float(int4) == pytest.approx(4 * (19_600 - 3_200) / 250_000, abs=0.08)  # bytes over the rate
+
+
 def test_the_pytest_how_to_passes(tmp_path, terminal):
     init, run = blocks("docs/testing.md", "sh")
     (tests,) = blocks("docs/testing.md", "python")
