@@ -1,16 +1,33 @@
 """Writing files so that a crash leaves the old one or the new one, and holding a folder for one process."""
 
+import errno
 import fcntl
 import hashlib
 import os
+import resource
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from fedmlx.errors import FedmlxError
+
+# macOS gives the hard limit as infinite, but refuses more than kern.maxfilesperproc, or in older releases OPEN_MAX.
+_OPEN_LIMITS = (65536, 24576, 10240, 4096, 1024)
+RAISE_OPEN_LIMIT = "raise the hard limit on open files, with `ulimit -n` or a service's LimitNOFILE"
+
+
+def raise_open_limit() -> int:
+    """Let this process open as many files as it may, where macOS starts it with 256. Returns how many that is."""
+    soft, hard = (2**31 if n == resource.RLIM_INFINITY else n for n in resource.getrlimit(resource.RLIMIT_NOFILE))
+    for wanted in (min(limit, hard) for limit in _OPEN_LIMITS):
+        if wanted > soft:
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+                return wanted
+    return soft
 
 
 @contextmanager
@@ -19,9 +36,10 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        remedy = f"{RAISE_OPEN_LIMIT}," if error.errno == errno.EMFILE else "mend that"
         raise FedmlxError(
             f"cannot write {path}: {error.strerror or error}. What was saved before is whole; "
-            "mend that and run the same command again"
+            f"{remedy} and run the same command again"
         ) from error
 
 
@@ -82,11 +100,22 @@ def digest(path: Path) -> str:
 def exclusive(lock: Path, complaint: str, patience: float = 1.0) -> Iterator[None]:
     """Hold `lock`. The system releases it when the process ends, however it ends."""
     holder = FileLock(lock, thread_local=False)
-    try:
-        holder.acquire(timeout=patience)
-    except Timeout:
-        raise FedmlxError(complaint) from None
+    with writing(lock):
+        try:
+            holder.acquire(timeout=patience)
+        except Timeout:
+            raise FedmlxError(complaint) from None
     try:
         yield
     finally:
         holder.release()
+
+
+def is_held(lock: Path) -> bool:
+    """Whether some process is in `exclusive`, whose lock is an flock. This writes nothing."""
+    try:
+        with lock.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

@@ -30,7 +30,11 @@ class StateFolder:
     @classmethod
     def existing(cls, path: str | os.PathLike[str]) -> "StateFolder":
         folder = cls(Path(path))
-        if not folder.database.is_file():
+        try:
+            found = folder.database.is_file()
+        except OSError as error:
+            raise FedmlxError(f"cannot read {path}: {error.strerror}; run this as the user who owns it") from None
+        if not found:
             raise FedmlxError(
                 f"there is no run in {path}; start one with `fedmlx coordinator`, or name its folder with --state, "
                 "such as the one that `fedmlx simulate` printed"
@@ -60,19 +64,20 @@ class StateFolder:
     def setting_up(self) -> AbstractContextManager[None]:
         return files.exclusive(self.path / "setup.lock", f"another command is stuck setting up {self.path}", 30)
 
-    def held(self, patience: float = 1.0) -> AbstractContextManager[None]:
+    def held(self) -> AbstractContextManager[None]:
         complaint = (
             f"a coordinator is running on {self.path.absolute()}; stop it first, as one at a time holds a state folder"
         )
-        return files.exclusive(self.path / "coordinator.lock", complaint, patience)
+        return files.exclusive(self._lock, complaint)
 
     @property
     def in_use(self) -> bool:
-        try:
-            with self.held(patience=0):
-                return False
-        except FedmlxError:
-            return True
+        return files.is_held(self._lock)
+
+    @property
+    def read_only(self) -> bool:
+        """SQLite must be able to write the database, and to make files beside it."""
+        return self.database.exists() and not all(os.access(path, os.W_OK) for path in (self.path, self.database))
 
     @cached_property
     def _secrets(self) -> _Secrets:
@@ -102,6 +107,15 @@ class StateFolder:
     @property
     def database(self) -> Path:
         return self.path / "fedmlx.db"
+
+    @property
+    def beside_database(self) -> tuple[Path, Path]:
+        """SQLite's write-ahead log, which after a kill holds the last rounds, and the index to it."""
+        return self.path / "fedmlx.db-wal", self.path / "fedmlx.db-shm"
+
+    @property
+    def _lock(self) -> Path:
+        return self.path / "coordinator.lock"
 
     @property
     def status(self) -> Path:

@@ -1,9 +1,11 @@
 """The connection to `fedmlx.db`: opening, migrating and transactions."""
 
 import asyncio
+import shutil
 import sqlite3
+import tempfile
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -47,9 +49,9 @@ class Transaction:
 class Store:
     """Reads take turns with writes, so that nothing is seen, let alone announced, before it is durable."""
 
-    def __init__(self, folder: StateFolder, connection: aiosqlite.Connection) -> None:
+    def __init__(self, folder: StateFolder, connection: aiosqlite.Connection, read_only: bool = False) -> None:
         self.folder = folder
-        self._connection = connection
+        self._connection, self._read_only = connection, read_only
         self._turn = asyncio.Lock()
 
     async def read(self, sql: str, *values: object) -> list[sqlite3.Row]:
@@ -62,6 +64,10 @@ class Store:
         return self._transaction("BEGIN")
 
     def writing(self) -> AbstractAsyncContextManager[Transaction]:
+        if self._read_only:
+            raise FedmlxError(
+                f"cannot write {self.folder.path}: it is read-only; run this as its owner, or on a copy with --state"
+            )
         return self._transaction("BEGIN IMMEDIATE")
 
     @asynccontextmanager
@@ -90,22 +96,49 @@ def _explained(path: Path) -> Iterator[None]:
         ) from error
 
 
+@contextmanager
+def _without_writing(folder: StateFolder) -> Iterator[str]:
+    """The URI by which to read a database in WAL mode, where SQLite may not make the files that it needs for that."""
+    database, (log, index) = folder.database, folder.beside_database
+    if log.exists() and index.exists():  # a coordinator is running, or was killed
+        yield f"{_uri(database)}?mode=ro"
+        return
+    before = database.stat().st_mtime_ns
+    if log.exists():  # `immutable` would pass over the rounds in it without a word
+        with tempfile.TemporaryDirectory(prefix="fedmlx-") as scratch:
+            try:
+                copy, _ = (shutil.copyfile(path, Path(scratch, path.name)) for path in (database, log))
+            except OSError as error:
+                raise FedmlxError(f"cannot copy {database} and its log in order to read them: {error}") from None
+            yield _uri(copy)
+    else:
+        yield f"{_uri(database)}?immutable=1"
+    if database.stat().st_mtime_ns != before:  # neither way takes a lock
+        raise FedmlxError(f"{database} changed while it was being read; run the same command again")
+
+
+def _uri(path: Path) -> str:
+    return path.absolute().as_uri()
+
+
 @asynccontextmanager
 async def open_store(folder: StateFolder) -> AsyncIterator[Store]:
-    connection = aiosqlite.connect(folder.database, isolation_level=None, timeout=30)
-    try:
-        with outside_work(), _explained(folder.database):
-            await connection
-            connection.row_factory = sqlite3.Row
-            sync = "FULL" if folder.durable else "OFF"
-            await connection.executescript(
-                f"PRAGMA foreign_keys = 1; PRAGMA fullfsync = 1; PRAGMA synchronous = {sync}"
-            )
-            await _migrate(connection, folder)
-        yield Store(folder, connection)
-    finally:
-        with outside_work():
-            await connection.close()
+    read_only = folder.read_only
+    with _without_writing(folder) if read_only else nullcontext(_uri(folder.database)) as uri:
+        connection = aiosqlite.connect(uri, uri=True, isolation_level=None, timeout=30)
+        try:
+            with outside_work(), _explained(folder.database):
+                await connection
+                connection.row_factory = sqlite3.Row
+                sync = "FULL" if folder.durable else "OFF"
+                await connection.executescript(
+                    f"PRAGMA foreign_keys = 1; PRAGMA fullfsync = 1; PRAGMA synchronous = {sync}"
+                )
+                await _migrate(connection, folder)
+            yield Store(folder, connection, read_only)
+        finally:
+            with outside_work():
+                await connection.close()
 
 
 async def _migrate(connection: aiosqlite.Connection, folder: StateFolder) -> None:

@@ -4,21 +4,28 @@ import asyncio
 import hmac
 import logging
 import os
-from collections.abc import AsyncIterator
+import socket
+from collections.abc import AsyncIterator, Callable, Sized
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 from amqtt.adapters import StreamReaderAdapter, StreamWriterAdapter
 from amqtt.broker import Broker
 from amqtt.plugins.base import BaseAuthPlugin
 from amqtt.session import Session
 
+from fedmlx import files
 from fedmlx.concurrency import stop
 from fedmlx.config.addresses import Address
 from fedmlx.errors import FedmlxError
-from fedmlx.protocol.limits import FLEET_WINDOW, MAX_PACKET
+from fedmlx.protocol.limits import FLEET_WINDOW, MAX_PACKET, Allowance
 from fedmlx.transport.mqtt import KEEP_ALIVE
+
+log = logging.getLogger(__name__)
+
+_SPARE_FILES = 40  # that connections leave for checkpoints, updates and the dashboard
 
 
 class Login(BaseAuthPlugin):
@@ -93,6 +100,37 @@ class _Writer(StreamWriterAdapter):
         self._transport.close()
 
 
+async def _admit(listener: socket.socket, connections: Sized, serve: Callable[[socket.socket], None]) -> None:
+    """Accept while files can be spared. asyncio's server would take the last, and the next checkpoint would fail."""
+    loop, limit, warnings = asyncio.get_running_loop(), files.raise_open_limit(), Allowance(1 / 60, burst=1)
+    room = max(2, limit - psutil.Process().num_fds() - _SPARE_FILES)
+    while True:
+        try:
+            connection, _ = await loop.sock_accept(listener)
+        except OSError:  # the peer has given up, or something else has used up the files
+            await asyncio.sleep(0.1)
+            continue
+        if len(connections) < room or _is_own(connection):
+            serve(connection)
+            continue
+        connection.close()
+        if warnings.spend(1, loop.time()):
+            log.warning(
+                "the embedded broker is turning clients away: %d open files allow only %d connections. The run goes "
+                "on with those; %s, or use a broker such as Mosquitto",
+                *(limit, room, files.RAISE_OPEN_LIMIT),
+            )
+        await asyncio.sleep(0)
+
+
+def _is_own(connection: socket.socket) -> bool:
+    """Whether this process is at the other end, too. A crowd must not lock the coordinator out of its own broker."""
+    with suppress(OSError, psutil.Error):
+        if (peer := connection.getpeername()[:2])[0] == connection.getsockname()[0]:
+            return any(tuple(own.laddr) == peer for own in psutil.Process().net_connections("tcp"))
+    return False
+
+
 @asynccontextmanager
 async def embedded_broker(
     address: Address, username: str, password: str, chunk_size: int, silence: float = 2.5 * KEEP_ALIVE
@@ -107,10 +145,11 @@ async def embedded_broker(
             "plugins": {f"{__name__}.Login": {"username": username, "password": password}},
         }
     )
-    connections: dict[asyncio.Task[None], asyncio.WriteTransport] = {}
+    connections: dict[asyncio.Task[None], socket.socket] = {}
     backlog = FLEET_WINDOW * chunk_size + 2 * MAX_PACKET  # more than a healthy peer has asked for
 
-    async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def serve(connection: socket.socket) -> None:
+        reader, writer = await asyncio.open_connection(sock=connection)
         source = _Reader(reader, writer.transport, silence)
         watch = asyncio.create_task(source.evict_when_silent())
         try:
@@ -120,13 +159,15 @@ async def embedded_broker(
             watch.cancel()
             writer.transport.abort()
 
-    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        task = asyncio.create_task(serve(reader, writer))
-        connections[task] = writer.transport
+    def accept(connection: socket.socket) -> None:
+        task = asyncio.create_task(serve(connection))
+        connections[task] = connection
         task.add_done_callback(connections.pop)
 
     try:
-        server = await asyncio.start_server(accept, address.host, address.port, backlog=1024, start_serving=False)
+        bound = await asyncio.get_running_loop().create_server(
+            asyncio.Protocol, address.host, address.port, start_serving=False
+        )
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
         raise FedmlxError(
@@ -134,14 +175,21 @@ async def embedded_broker(
             "there; or change the port in broker.listen and in any broker.url, and make new invites; or use a running "
             "broker by giving broker.url and no broker.listen"
         ) from None
+    listeners, doors = [each.dup() for each in bound.sockets], []
+    bound.close()
     await broker.start()
     try:
-        await server.start_serving()
-        yield server.sockets[0].getsockname()[1]
+        for listener in listeners:
+            listener.listen(1024)
+            doors.append(asyncio.create_task(_admit(listener, connections, accept)))
+        yield listeners[0].getsockname()[1]
     finally:
-        server.close()
-        for transport in connections.values():
-            transport.abort()
+        await stop(*doors)
+        for listener in listeners:
+            listener.close()
+        for connection in connections.values():
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
         if connections:
             await asyncio.wait(connections, timeout=1)
         await stop(*connections)
