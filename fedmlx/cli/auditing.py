@@ -43,4 +43,5 @@ def _print(report: Report) -> None:
         )
     else:
         counts = f"versions {len(report.versions)}, signed updates {report.updates}, checkpoints {report.checkpoints}"
-        print_table([["intact", counts], ["federation", report.federation], ["head", report.head]])
+        replaced = [["new keys", ", ".join(report.replaced)]] if report.replaced else []
+        print_table([["intact", counts], *replaced, ["federation", report.federation], ["head", report.head]])

@@ -22,6 +22,11 @@ def _state(client: dict[str, Any]) -> str:
     return f"{client['activity']}  {figures(client['progress'])}".strip()
 
 
+def _print_notices(members: list[dict[str, Any]]) -> None:
+    if lines := [f"{row['name']}: {row['notice']}" for row in members if row["notice"] and not row["revoked"]]:
+        print("", *(printable(line, 600) for line in lines), sep="\n")
+
+
 def _privacy(privacy: dict[str, Any]) -> str:
     budget = "" if privacy["budget"] is None else f" of {figure(privacy['budget'])}"
     return (
@@ -50,6 +55,7 @@ def status(folder: Folder, json: Json = False, state: State = None) -> None:
         print()
         rows = [[row["name"], _state(row), when(row["last_seen"]), row["hardware"]] for row in members]
         print_table([["client", "state", "last seen", "hardware"], *rows])
+        _print_notices(members)
     if refusals := report["refusals"]:
         print()
         rows = [[row["client"] or "(a stranger)", row["count"], when(row["last"]), row["reason"]] for row in refusals]
@@ -134,6 +140,7 @@ def clients(folder: Folder, json: Json = False, state: State = None) -> None:
         for row in members
     ]
     print_table([heading, *rows] if rows else [["No client has joined."]])
+    _print_notices(members)
     print()
     rows = [[row["id"], row["uses_left"], when(row["expires"])] for row in invites]
     return print_table([["invite", "uses left", "expires"], *rows] if rows else [["No invite is open."]])

@@ -84,7 +84,7 @@ def client(
     if task is None or data is None:
         context.fail(f"Missing option '{'--task' if task is None else '--data'}'.")
 
-    with nullcontext() if install_service else service.supervised():
+    with process.despite_a_hung_task(), nullcontext() if install_service else service.supervised():
         source = lookup(task, Path())
         from fedmlx.client.agent import Agent
 

@@ -1,12 +1,15 @@
 """A command as a process: its log, and how it stops."""
 
 import asyncio
+import faulthandler
 import logging
 import os
 import signal
 import sys
 import threading
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
+from concurrent.futures import wait
+from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
 from fedmlx.cli import logs
@@ -32,18 +35,45 @@ def log_to_stderr(form: str = "text", *quiet: str) -> None:
     sys.unraisablehook = lambda raised: logs.uncaught(raised.exc_value)
 
 
+def _exit(status: int) -> NoReturn:
+    """Without waiting for the MLX thread, which may be deep in a task's own code. All that matters is on disk."""
+    import multiprocessing
+
+    logging.shutdown()  # takes the bars down
+    sys.stdout.flush()
+    for worker in multiprocessing.active_children():  # of `simulate --workers`
+        worker.kill()
+    os._exit(status)
+
+
+@contextmanager
+def despite_a_hung_task() -> Iterator[None]:
+    """End the process after this block even if the task never returns, which Python would wait for as it exits."""
+
+    def hung() -> bool:
+        from fedmlx.learning.thread import executor
+
+        return not wait([executor.submit(int)], _STOP_WITHIN).done
+
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if hung():
+            logs.uncaught(error)
+            _exit(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
+        raise
+    if hung():
+        logging.getLogger(__name__).warning("the task has not returned, and is left unfinished")
+        _exit(0)
+
+
 def run(main: Coroutine[Any, Any, T], *, daemon: bool = False) -> T:
     """Run to the end, or until SIGTERM or Ctrl-C. For a `daemon`, SIGTERM is a normal way to end."""
+    if not faulthandler.is_enabled() and sys.__stderr__:
+        faulthandler.enable(sys.__stderr__)  # so that a segmentation fault or an abort says where it happened
 
     def leave(number: int) -> NoReturn:
-        """Without waiting for the MLX thread, which may be deep in a task's own code. All that matters is on disk."""
-        import multiprocessing
-
-        logging.shutdown()  # takes the bars down
-        sys.stdout.flush()
-        for worker in multiprocessing.active_children():  # of `simulate --workers`
-            worker.kill()
-        os._exit(0 if daemon and number == signal.SIGTERM else 128 + number)
+        _exit(0 if daemon and number == signal.SIGTERM else 128 + number)
 
     async def supervised() -> T:
         task, received = asyncio.ensure_future(main), list[int]()

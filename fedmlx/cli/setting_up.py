@@ -104,6 +104,9 @@ def invite(
     folder: Folder,
     uses: Annotated[int, typer.Option(metavar="N", help="How many clients can join with it.")] = 1,
     expires: Annotated[str, typer.Option(metavar="TIME", help="Like 30m, 24h or 7d.")] = "24h",
+    replace: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Give this member's name back to a machine that lost its home.")
+    ] = None,
     overrides: Overrides = None,
     state: State = None,
 ) -> None:
@@ -115,7 +118,7 @@ def invite(
     access = membership.broker_access(settings.broker, place)
     if addresses.dialled(access.url).port == 0:
         raise FedmlxError("an invite needs the broker's port, and broker.listen leaves it open with 0; choose one")
-    print(with_store(place, lambda store: membership.invite(store, access, uses, seconds)).encode())
+    print(with_store(place, lambda store: membership.invite(store, access, uses, seconds, replace)).encode())
 
 
 def withdraw(

@@ -7,8 +7,10 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
 
+from fedmlx import files
 from fedmlx.client.awake import Awake
 from fedmlx.client.conditions import Conditions
+from fedmlx.client.crashes import LOADING, Crashes
 from fedmlx.client.floor import Floor
 from fedmlx.client.home import Card, Home
 from fedmlx.client.known_brokers import KnownBrokers
@@ -78,19 +80,24 @@ class Agent(Service):
         self._home = Home.default(self._invite, name) if home is None else Home(Path(home))
         self._output = None if output is None else Path(output)
 
-    async def _checked(self, name: str) -> Training:
-        training = Training(self._task, self._data, name)
-        await training.check(self._output)
+    async def _checked(self, card: Card, crashes: Crashes) -> Training:
+        training = Training(self._task, self._data, card.name)
+        if not (card.joined and crashes.doing == LOADING):  # or the coordinator would never hear of that crash
+            async with crashes.during(LOADING):
+                await training.check(self._output)
         await self._conditions.check_memory()
         return training
 
     async def _open(self, stack: AsyncExitStack) -> Coroutine[Any, Any, None]:
         settle(self._task, self._data)
+        files.raise_open_limit()
         stack.enter_context(self._home.held())
+        crashes = Crashes(self._home)
+        stack.callback(crashes.forget)
         card = self._home.card(self._invite, self._name)
         if self._conditions.cap:
             stack.enter_context(hardware.sparing(self._conditions.cap))
-        training = await self._checked(card.name)
+        training = await self._checked(card, crashes)
         machine = await compute(hardware.describe)
         log.info("%s trains on %s", card.name, machine)
         known = KnownBrokers(self._home, card)
@@ -112,6 +119,7 @@ class Agent(Service):
             working=awake.keep,
             floor=self._floor,
             learn=learn,
+            crashes=crashes,
         )
         return self._run()
 
@@ -127,5 +135,5 @@ async def rehearse(agent: Agent) -> tuple[Home, Card]:
     """Raise what would stop `agent` before it joins, leaving its home as it is. Returns that, and the card to save."""
     settle(agent._task, agent._data)
     card = agent._home.draft(agent._invite, agent._name)
-    await agent._checked(card.name)
+    await agent._checked(card, Crashes())
     return agent._home, card

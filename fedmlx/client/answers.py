@@ -42,6 +42,11 @@ async def answer(
     stateless = secrecy is not None and secrecy.stateless
     try:
         product = await training.perform(assignment, weights, None if stateless else state, alter)
+    except SystemExit as error:
+        if strict:
+            raise FedmlxError(f"round {number}: the task called sys.exit({error.code!r})") from error
+        log.error("round %d: the task called sys.exit(%r)", number, error.code, exc_info=True)
+        return failure(f"its task called sys.exit({error.code!r})")
     except Exception as error:
         if strict:
             raise

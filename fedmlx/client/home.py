@@ -16,6 +16,7 @@ from fedmlx.text import client_name
 
 FORMAT = 1
 _CARD = "client.json"
+_JOIN_ANEW = "join with an invite from `fedmlx invite DIR --replace NAME`"
 
 
 class Card(msgspec.Struct, frozen=True):
@@ -93,7 +94,7 @@ class Home:
         except FileNotFoundError:
             return None
         except (OSError, msgspec.DecodeError) as error:
-            raise FedmlxError(f"cannot read {path} ({error}); restore it, or join anew under another --name") from None
+            raise FedmlxError(f"cannot read {path} ({error}); restore it, or delete it and {_JOIN_ANEW}") from None
 
     def save(self, card: Card) -> None:
         self.write(self.path / _CARD, msgspec.json.encode(card))
@@ -112,6 +113,14 @@ class Home:
     @property
     def released(self) -> Path:
         return self.path / "released.txt"
+
+    @property
+    def accepted(self) -> Path:
+        return self.path / "accepted.txt"
+
+    @property
+    def running(self) -> Path:
+        return self.path / "running.json"
 
     @property
     def model(self) -> Path:

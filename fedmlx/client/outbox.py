@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -50,8 +51,12 @@ class Entry:
 
 
 class Outbox:
-    def __init__(self, home: Home, floor: Floor) -> None:
-        self._home = home
+    """With `remember`, it keeps the token of its last accepted update for later agents."""
+
+    def __init__(self, home: Home, floor: Floor, remember: bool = True) -> None:
+        self._home, self._remember = home, remember
+        stored = home.accepted.read_bytes() if remember and home.accepted.exists() else b""
+        self.last_accepted = stored.decode() if re.fullmatch(b"[0-9a-f]{32}", stored) else None
         self.entries: dict[str, Entry] = {}
         for note in sorted(filter(None, map(self._whole, home.outbox.glob("*.note"))), key=lambda note: note.sequence):
             token, allowed = note.update.token, note.noise_multiplier >= (floor.noise_multiplier or 0)
@@ -138,6 +143,9 @@ class Outbox:
             entry.held, entry.source = True, None
             if verdict.outcome == "accepted":
                 self._keep_state(token)
+                self.last_accepted = token
+                if self._remember:
+                    files.write(self._home.accepted, token.encode(), durable=False)
             elif verdict.outcome == "refused":
                 log.warning("round %d: the coordinator refused the update: %s", entry.round, printable(verdict.reason))
             elif verdict.outcome == "not_needed":

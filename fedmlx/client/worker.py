@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from fedmlx.client.answers import answer
+from fedmlx.client.crashes import LOADING, Crashes
 from fedmlx.client.downloads import COORDINATOR, Downloads
 from fedmlx.client.floor import Floor
 from fedmlx.client.home import Card, Home
@@ -47,6 +48,7 @@ log = logging.getLogger(__name__)
 
 _FIRST_RETRY = 1.0
 _HELLO_INTERVAL = 4.0
+_INQUIRE_AFTER = 3  # heartbeats with no answer. A coordinator that has lost a client's keys can answer only a hello.
 _GOODBYE = 3.0  # seconds, which is long enough to wait out a limit on the rate
 
 
@@ -80,12 +82,13 @@ class Worker:
         working: Callable[[bool], None] = lambda working: None,
         floor: Floor | None = None,
         learn: Callable[[list[BrokerAccess]], None] = lambda brokers: None,
+        crashes: Crashes | None = None,
     ) -> None:
         self._home, self._card, self._link, self._training = home, card, link, training
         self._output, self._strict, self._keep_model, self._learn = output, strict, keep_model, learn
-        self._session = Session(Identity(card.keys), card.name, Invite.decode(card.invite), hardware)
-        self._floor = floor or Floor()
-        self._outbox, self._sender, self._tasks = Outbox(home, self._floor), Sender(link), Tasks()
+        self._session = Session(Identity(card.keys), card.name, Invite.decode(card.invite), hardware, card.joined)
+        self._floor, self._crashes = floor or Floor(), crashes or Crashes(None if strict else home)
+        self._outbox, self._sender, self._tasks = Outbox(home, self._floor, not strict), Sender(link), Tasks()
         self._receiver = Receiver(lambda _, message: self._send(message), self._echoes)
         self._downloads = Downloads(home, link, self._session.topics, training, self._receiver)
         self._clock = asyncio.get_running_loop().time
@@ -96,8 +99,9 @@ class Worker:
         self._step = _Step("idle")
         self._busy: asyncio.Task[None] | None = None
         self._beat_at, self._pause, self._rescheduled = math.inf, _FIRST_RETRY, asyncio.Event()
-        self._heard_at = self._clock()
+        self._heard_at, self._unanswered = self._clock(), 0
         self._nudges, self._complaints = Allowance(per_second=2, burst=5), Allowance(per_second=1 / 60, burst=3)
+        self._expiries = Allowance(per_second=1 / 60, burst=10)  # a coordinator of 0.1 does not notice a copied home
         self._rest: str | None = None
         self._cut_off = False  # from the coordinator, so that there is no point in staying awake to deliver
         self._working, self._tell_working = False, working
@@ -122,7 +126,9 @@ class Worker:
     @property
     def _resting(self) -> str | None:
         delivered = self._step.activity != "training" and all(entry.held for entry in self._outbox.entries.values())
-        return "it has sent its --max-updates" if delivered and self._floor.spent(self._outbox.released) else self._rest
+        if delivered and self._floor.spent(self._outbox.released):
+            return "it has sent its --max-updates"
+        return self._rest or self._crashes.resting
 
     async def run(self, stay: bool) -> None:
         self._leaving = asyncio.Event() if stay else self.finished
@@ -139,7 +145,7 @@ class Worker:
             )
         finally:
             try:
-                self._send(Goodbye())
+                self._send(Goodbye(self._crashes.fatal))
                 await within(_GOODBYE, self._link.flush())
             finally:
                 await stop(link)
@@ -174,7 +180,7 @@ class Worker:
 
     def _hear(self, message: Message | None) -> None:
         """None stands for a verified chunk, which is a sign of life too."""
-        self._heard_at, self._cut_off = self._clock(), False
+        self._heard_at, self._cut_off, self._unanswered = self._clock(), False, 0
         match message:
             case Welcome():
                 self._welcome = message
@@ -185,10 +191,13 @@ class Worker:
                     log.info("joined as %s", self._card.name)
                 self._speak()
             case Expired():
+                if not self._expiries.spend(1, self._clock()) and self._complaints.spend(1, self._clock()):
+                    log.warning("the coordinator keeps ending this session; does a copy of this home run elsewhere?")
                 self._speak()
             case Orders():
                 if message.requires != self._orders.requires and (shortfall := self._shortfall(message.requires)):
                     log.warning("no work will come: %s", shortfall)
+                self._tell_owner(message)
                 self._orders, self._receiver.requests.slack = message, message.slack
                 self._outbox.settle(message.verdicts)
             case Want() if source := self._outbox.source(message.blob):
@@ -198,6 +207,14 @@ class Worker:
             case Echo():
                 self._receiver.echoed(COORDINATOR, message)
         self._reconcile()
+
+    def _tell_owner(self, orders: Orders) -> None:
+        if (dropped := self._orders.assignment) and self._step.activity == "training":
+            verdict = orders.verdicts.get(dropped.token)
+            if verdict and verdict.outcome == "not_needed":
+                log.info("round %d: training is cut short: %s", dropped.round, printable(verdict.reason))
+        if orders.notice and orders.notice != self._orders.notice and not self._strict:  # a simulation has one log
+            log.warning("the coordinator says of %s: %s", self._card.name, printable(orders.notice))
 
     def _speak(self) -> None:
         """Say how things stand now, and again soon in case that is lost."""
@@ -222,6 +239,8 @@ class Worker:
                     resting=self._resting,
                     version=abilities.version(),
                     can=list(abilities.OWN),
+                    trouble=self._crashes.cause,
+                    accepted=self._outbox.last_accepted,
                 )
             )
             self._offer(welcome)
@@ -247,6 +266,9 @@ class Worker:
                 self._reconcile()
             if silent:
                 self._link.move_on()
+            self._unanswered += 1
+            if self._session.welcome and self._unanswered >= _INQUIRE_AFTER:
+                self._link.publish(self._session.topics.coordinator, self._session.inquiry())
             if silent and self._complaints.spend(3, self._clock()):
                 log.warning(
                     "the broker is there, but the coordinator has not answered for %.0f s; is it running?", silence
@@ -323,11 +345,14 @@ class Worker:
         profile = msgspec.msgpack.decode((await fetch(welcome.profile, self._home.profile)).read_bytes(), type=Profile)
         key = welcome.profile.content
         self._learn(profile.brokers)
-        await self._training.prepare(key, profile, self._output, partial(fetch, welcome.base, self._home.base))
+        async with self._crashes.during(LOADING):
+            await self._training.prepare(key, profile, self._output, partial(fetch, welcome.base, self._home.base))
         self._ready = key
 
     async def _write(self, output: Path, release: Release, made_from: Hashable) -> None:
-        await self._training.export(self._home.model, await self._outbox.state(hopeful=False), output, release.round)
+        async with self._crashes.during("writing its output"):
+            state = await self._outbox.state(hopeful=False)
+            await self._training.export(self._home.model, state, output, release.round)
         self._written = made_from
 
     async def _decline(self, assignment: Assignment, reason: str) -> None:
@@ -335,8 +360,9 @@ class Worker:
         await self._outbox.add(Answer(assignment.round, Failure(token=assignment.token, error=reason)), 0)
 
     async def _perform(self, assignment: Assignment, chunk_size: int) -> None:
-        state = await self._outbox.state(hopeful=True)
-        made = await answer(assignment, self._training, self._home.model, state, self._floor, self._strict)
+        async with self._crashes.during("training", assignment.round):
+            state = await self._outbox.state(hopeful=True)
+            made = await answer(assignment, self._training, self._home.model, state, self._floor, self._strict)
         await self._outbox.add(made, chunk_size)
         if not self._keep_model:
             self._downloads.drop_model()

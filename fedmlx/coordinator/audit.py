@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from fedmlx import files
-from fedmlx.coordinator import versions
+from fedmlx.coordinator import membership, versions
 from fedmlx.coordinator.schema import MIGRATIONS
 from fedmlx.coordinator.store import Store, Transaction, to_json
 from fedmlx.coordinator.versions import Contribution, Record, sha256
@@ -49,6 +49,7 @@ class Report(Struct):
     head: str | None = None  # only of a chain that is intact
     updates: int = 0
     checkpoints: int = 0
+    replaced: list[str] = []  # the clients whose name has passed to new keys
     versions: list[Entry] = []
     problems: list[Problem] = []
 
@@ -67,6 +68,7 @@ async def examine(store: Store, head: str | None = None) -> Report:
     audit = _Audit(store)
     async with store.reading() as db:  # one snapshot, whatever is committed meanwhile
         if await audit.database(db):
+            await audit.former_keys(db)
             await audit.chain(db, head)
             await audit.leftovers(db)
             await audit.checkpoints(db)
@@ -89,6 +91,7 @@ class _Audit:
         self._current: list[Record] = []  # those of them that no rollback has undone
         self._validations: defaultdict[int | None, list[_Validation]] = defaultdict(list)  # by checkpoint
         self._kept: list[Record] = []
+        self._former: dict[str, list[PublicKeys]] = {}
 
     def _flag(self, number: int | None, problem: str) -> None:
         self.report.problems.append(Problem(number, problem))
@@ -104,6 +107,14 @@ class _Audit:
         if (verdict := (await db.run("PRAGMA integrity_check(1)"))[0][0]) != "ok":
             self._flag(None, f"the database is damaged: {verdict}")
         return not self.report.problems
+
+    async def former_keys(self, db: Transaction) -> None:
+        """They cannot vouch for a swapped update: a record has the digest of each, which covers its signer's id."""
+        try:
+            self._former = {name: [*map(PublicKeys, raw)] for name, raw in (await membership.former_keys(db)).items()}
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            self._flag(None, "the clients' former keys are damaged")
+        self.report.replaced = sorted(self._former)
 
     async def chain(self, db: Transaction, head: str | None) -> None:
         expected, previous, heads, flags = 1, None, set(), {}
@@ -175,7 +186,8 @@ class _Audit:
         """The update, if its client signed it and the row agrees with it."""
         signed, whose = Signed(row["signed"]), f"the update from {row['client']}"
         try:
-            signed.verify(PublicKeys(row["keys"] or b""))
+            former = (keys for keys in self._former.get(row["client"], ()) if keys.id == signed.header.sender)
+            signed.verify(next(former, None) or PublicKeys(row["keys"] or b""))
             update = signed.message()
         except (BadPacket, ValueError, struct.error):
             self._flag(number, f"{whose} is not signed with the keys that the client has on record")

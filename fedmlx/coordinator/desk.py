@@ -1,6 +1,7 @@
 """The conversation with each member: what the coordinator hears becomes events, and it answers with orders."""
 
 import asyncio
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
@@ -12,14 +13,14 @@ from fedmlx.coordinator import assignments
 from fedmlx.coordinator.distribution import Distribution
 from fedmlx.coordinator.events import Event, Link, Refused
 from fedmlx.coordinator.gateway import Admitted, Gateway, Member
-from fedmlx.coordinator.presence import Presence
+from fedmlx.coordinator.presence import PROBE, Presence
 from fedmlx.coordinator.progress import STALLED, Progress
 from fedmlx.coordinator.refusals import Refusals
 from fedmlx.coordinator.store import Store
 from fedmlx.coordinator.uploads import Uploads
 from fedmlx.protocol import abilities, packets
 from fedmlx.protocol.envelope import BadPacket
-from fedmlx.protocol.limits import MAX_AWAITED, MAX_METRIC_NAME
+from fedmlx.protocol.limits import MAX_AWAITED, MAX_METRIC_NAME, Allowance
 from fedmlx.protocol.messages import (
     Assignment,
     Echo,
@@ -37,7 +38,20 @@ from fedmlx.protocol.messages import (
 from fedmlx.text import printable
 from fedmlx.transport.link import Inbox, Status
 
-_UNKNOWN = Verdict(outcome="not_needed", reason="the coordinator knows of no such assignment")
+log = logging.getLogger(__name__)
+
+_UNKNOWN = Verdict(
+    outcome="not_needed", reason="the coordinator knows of no such assignment; was its state restored from a backup?"
+)
+_AHEAD = (
+    "it has done work that the coordinator has no record of, so the state folder was restored from an older copy. It "
+    "goes on, but its personal layers and state stem from the lost rounds; to start those afresh, stop its agent and "
+    "delete state.safetensors in its home. Any privacy spent in those rounds is missing from epsilon"
+)
+_VANISHED = (
+    "it vanished while at work on round {}. Its task crashed or exited, its agent was killed, as for lack of memory, "
+    "or its machine slept or lost the network; its own log may say which"
+)
 
 
 @dataclass
@@ -45,6 +59,7 @@ class Seat:
     """What a member was last told, and last said."""
 
     assignment: Assignment | None = None
+    inherited: bool = False  # whether that is from an earlier coordinator
     verdicts: dict[str, Verdict] = field(default_factory=dict)
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
     last_seen: float | None = None
@@ -52,6 +67,17 @@ class Seat:
     version: str | None = None
     shortfall: str | None = None  # why it must be upgraded before it can be given work
     will: bool = False  # has come since its last message
+    advice: str | None = None  # on why its work is being lost
+    trouble: str | None = None  # why its agent last ended, until it delivers again
+    ahead: bool = False  # of this state folder
+    vouched: bool = False  # whether its last accepted update has been looked up in this session
+    suspect_until: float = 0.0  # its session may be a copy's, so its answers wait for the first agent to show itself
+    logged: str | None = None
+
+    @property
+    def notice(self) -> str | None:
+        """For its owner."""
+        return self.advice or (_AHEAD if self.ahead else None)
 
     @property
     def finished(self) -> bool:
@@ -83,6 +109,7 @@ class Desk:
         self.requires: list[str] = []
         self.progress = Progress()
         self.spoke = asyncio.Event()
+        self._warnings = Allowance(per_second=0.1, burst=20)
 
     async def listen(self, inbox: Inbox, expected: Callable[[], Iterable[str]]) -> None:
         while True:
@@ -114,12 +141,32 @@ class Desk:
     def probe(self) -> None:
         """Give up on the silent and the stalled. Nobody is to blame for a wait on the coordinator's own line."""
         now, up, down = self._clock(), self._uploads.receiver.requests.window, self._distribution.deliveries.window
-        self.nudge(self._presence.check(now - min(max(up.delay, down.delay), STALLED)))
+        self.nudge(self._presence.check(now - min(max(up.delay, down.delay), STALLED), self._vanished))
         self.progress.moved(up.held_back() + down.held_back(), now)
         self.progress.check(now)
 
+    def _vanished(self, name: str) -> None:
+        if (seat := self.seats[name]).assignment and seat.resting is None:
+            self._troubled(name, seat.heartbeat.trouble or _VANISHED.format(seat.assignment.round))
+
+    def _troubled(self, name: str, trouble: str) -> None:
+        self.seats[name].trouble = trouble = printable(trouble)
+        self._warn(name, trouble)
+
+    def advise(self, name: str, advice: str | None) -> None:
+        self.seats[name].advice = advice
+        if advice:
+            self._warn(name, advice)
+
+    def _warn(self, name: str, text: str) -> None:
+        """Neither a large fleet nor one member can fill the log. `status` has what is left out."""
+        if text != self.seats[name].logged and self._warnings.spend(1, time.monotonic()):
+            self.seats[name].logged = text
+            log.warning("%s: %s", name, text)
+
     def assign(self, name: str, assignment: Assignment) -> None:
-        self.seats[name].assignment = assignment
+        seat = self.seats[name]
+        seat.assignment, seat.inherited = assignment, seat.last_seen is None
         self.top_up(name, assigned=True)
 
     def top_up(self, name: str, assigned: bool = False) -> None:
@@ -132,6 +179,8 @@ class Desk:
         seat = self.seats[name]
         seat.verdicts = dict([*seat.verdicts.items(), (token, verdict)][-MAX_AWAITED:])
         if seat.assignment and seat.assignment.token == token:
+            if verdict.outcome == "held":
+                seat.advice = seat.trouble = None
             seat.assignment = None
             self.progress.ended(name)
 
@@ -143,7 +192,9 @@ class Desk:
         if assignment and not member.can.issuperset(assignment.requires):  # it has come back as an older release
             assignment = None
         broadcast = latest is not None and self._distribution.listens(name, latest)
-        orders = Orders(assignment, seat.verdicts, latest, self.finished, seat.slack, self.requires, broadcast)
+        orders = Orders(
+            assignment, seat.verdicts, latest, self.finished, seat.slack, self.requires, broadcast, seat.notice
+        )
         self._gateway.send(member, orders)
 
     def followers(self) -> list[str]:
@@ -168,6 +219,7 @@ class Desk:
             "activity": ("resting" if seat.shortfall else seat.heartbeat.activity) if online else None,
             "resting": printable(resting, 120) if online and (resting := seat.resting) else None,
             "progress": progress if online else {},
+            "notice": seat.trouble or seat.notice,
         }
 
     async def _hear(self, admitted: Admitted) -> None:
@@ -176,6 +228,12 @@ class Desk:
         open_token = seat.assignment.token if seat.assignment else None
         if isinstance(message, Heartbeat):
             self._take_heartbeat(member, message)
+        if admitted.new_session:
+            seat.vouched = seat.ahead = False
+            rival = name in self._presence and not (seat.will or member.came_back)
+            seat.suspect_until = self._clock() + PROBE if rival else 0.0
+            if seat.will and name in self._presence:  # it was restarted before it was missed
+                self._vanished(name)
         self._heard(name, message if isinstance(message, Heartbeat) else None)
         if admitted.new_session:
             member.chunks.grant(self._distribution.budget)
@@ -191,6 +249,7 @@ class Desk:
             case Heartbeat():
                 seat.verdicts = {token: seat.verdicts[token] for token in message.awaiting if token in seat.verdicts}
                 await self._look_up(member, set(message.awaiting) - {open_token or ""})
+                await self._compare_pasts(name, message, open_token)
                 self.tell(name)
             case Want():
                 if self._distribution.serve(name, message):
@@ -200,6 +259,8 @@ class Desk:
             case Echo():
                 self._distribution.echoed(name, message)
                 self._uploads.receiver.echoed(name, message)
+            case Update() | Failure() if self._clock() < seat.suspect_until:
+                pass  # it says so again
             case Update(token=token) if seat.assignment and token == open_token:
                 seat.verdicts = {}  # it has heard them, or its next heartbeat asks again
                 if self._gateway.echoes(name):  # it repeats its offer at once when its connection is new
@@ -213,7 +274,9 @@ class Desk:
                 if seat.verdicts.get(token) is _UNKNOWN:
                     self._refusals.note(name, "foreign: an update for an assignment that is not this client's")
                 self.tell(name)
-            case Goodbye():
+            case Goodbye(trouble=trouble):
+                if trouble:
+                    self._troubled(name, trouble)
                 self._presence.left(name)
                 self.progress.ended(name)
             case BadPacket() if open_token:
@@ -223,6 +286,8 @@ class Desk:
 
     def _take_heartbeat(self, member: Member, beat: Heartbeat) -> None:
         name, seat, before = member.name, self.seats[member.name], self.seats[member.name].shortfall
+        if beat.trouble and beat.trouble != seat.heartbeat.trouble:
+            self._troubled(name, beat.trouble)
         seat.heartbeat, member.can = beat, frozenset(beat.can)
         seat.version = beat.version and printable(beat.version, 40)
         needs = [*self.requires, *(seat.assignment.requires if seat.assignment else ())]
@@ -233,6 +298,20 @@ class Desk:
             self.progress.goes_on(name, self._clock())
         else:
             self.progress.finished(name, self._clock())
+
+    async def _compare_pasts(self, name: str, beat: Heartbeat, open_token: str | None) -> None:
+        """Notice a client that remembers what this state folder does not."""
+        seat, was_ahead = self.seats[name], self.seats[name].ahead
+        if beat.accepted and not seat.vouched:
+            seat.vouched = True
+            async with self._store.reading() as db:
+                seat.ahead = not await assignments.verdicts(db, name, [beat.accepted])
+        seat.ahead |= any(seat.verdicts.get(token) is _UNKNOWN for token in beat.awaiting)
+        if seat.ahead and not was_ahead:
+            self._warn(name, _AHEAD)
+        if open_token and seat.inherited and open_token in beat.awaiting and beat.ready and beat.activity == "idle":
+            # It was told that its update is held, so it would neither send it nor train again.
+            self._emit(Refused(open_token, "the update was lost when the state folder was restored from a backup"))
 
     def _took(self, name: str, token: str, chunks: int) -> None:
         """A verified chunk is a sign of life."""

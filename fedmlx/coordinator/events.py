@@ -26,6 +26,7 @@ class Ticket:
     seed: int
     deadline: float
     held: bool = False
+    trial: bool = False  # of a client that keeps timing out: no round waits for it, and it lasts until its deadline
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,7 @@ class Close:
     ticket: Ticket
     outcome: Literal["not_needed", "refused"]
     reason: str
+    advice: str | None = None  # for both sides, when this client's work keeps being lost
 
 
 @dataclass(frozen=True)

@@ -64,9 +64,10 @@ class Presence:
         self._gone_at.clear()
         self._probed.clear()
 
-    def check(self, now: float) -> set[str]:
-        """Give up on the silent. Returns those who are being probed."""
+    def check(self, now: float, lost: Callable[[str], None] = lambda name: None) -> set[str]:
+        """Give up on the silent, telling `lost` of each. Returns those who are being probed."""
         for name in [name for name, moment in self._gone_at.items() if moment <= now]:
+            lost(name)
             self.left(name)
         self._preparing = {name: moment for name, moment in self._preparing.items() if moment > now}
         return self._probed

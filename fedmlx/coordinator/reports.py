@@ -60,7 +60,7 @@ async def status(store: Store) -> dict[str, Any]:
             "resting": None,
             "progress": {},
         }
-        return seen if running and seen else offline
+        return (seen if running and seen else offline) | {"notice": seen.get("notice")}
 
     return {
         "federation": folder.identity.public.id.hex(),

@@ -2,6 +2,9 @@
 
 Deadlines and absences never end an assignment. They only stop the round from waiting for it, so that work which
 arrives late still counts if the round is still open.
+
+A client that keeps timing out is drawn as ever, but on trial: no round waits for it. It may go on with that work until
+its deadline even if the round closes, and by delivering in that time it shows that it is worth waiting for again.
 """
 
 import math
@@ -33,6 +36,7 @@ from fedmlx.coordinator.events import (
     Ticket,
     Transferred,
 )
+from fedmlx.coordinator.stragglers import Stragglers
 from fedmlx.errors import listing
 from fedmlx.text import printable
 
@@ -62,6 +66,8 @@ class Rounds:
         self._down_since: float | None = now
         self._grace_ends = math.inf
         self._rests: dict[str, tuple[float, float]] = {}  # after a refusal: for how long, and until when
+        self._stragglers = Stragglers()
+        self._passed: set[str] = set()  # drawn for this round while still on an earlier round's trial
         self._started = stage.round > 1 or bool(self.tickets)
         self._sampled = config.privacy is not None and config.privacy.sample_rate is not None
         self._draws = int(self._sampled and bool(self.tickets))
@@ -126,7 +132,10 @@ class Rounds:
                 own = [ticket for ticket in self.tickets.values() if ticket.client == client]
                 return [self._close(ticket, "refused", "revoked") for ticket in own]
             case Delivered(token) if token in self.tickets and not self.tickets[token].held:
-                self.tickets[token] = replace(self.tickets[token], held=True)
+                self._stragglers.delivered((ticket := self.tickets[token]).client)
+                if ticket.trial and ticket.stage != self.stage:
+                    return [self._close(ticket, "not_needed", "its round is over, but rounds wait for it again")]
+                self.tickets[token] = replace(ticket, held=True)
                 return [Hold(self.tickets[token])]
             case Refused(token, reason) if token in self.tickets and not self.tickets[token].held:
                 return [self._refuse(self.tickets[token], reason, now)]
@@ -140,6 +149,7 @@ class Rounds:
                 self.tickets = {token: ticket for token, ticket in self.tickets.items() if not ticket.held}
                 self.stage, self._draws = stage, 0
                 self._rests.clear()
+                self._passed.clear()
             case Restaged(stage) if stage != self.stage:
                 self.stage, self._draws = stage, 0
             case Link(up=False) if self._down_since is None:
@@ -156,9 +166,9 @@ class Rounds:
 
     def _advance(self, now: float) -> list[Effect]:
         effects: list[Effect] = [
-            self._close(ticket, "not_needed", reason)
+            self._drop(ticket, reason, now)
             for ticket in list(self.tickets.values())
-            if (reason := self._obsolete(ticket))
+            if (reason := self._obsolete(ticket, now))
         ]
         if now >= self._grace_ends:
             self._away.clear()
@@ -191,7 +201,7 @@ class Rounds:
 
     def _live(self, now: float) -> list[Ticket]:
         """The tickets that are worth waiting for."""
-        pending = (ticket for ticket in self.tickets.values() if not ticket.held and now < ticket.deadline)
+        pending = (t for t in self.tickets.values() if not (t.held or t.trial) and now < t.deadline)
         return [ticket for ticket in pending if ticket.client in self.online or ticket.client in self._away]
 
     def _quorum(self) -> int:
@@ -201,11 +211,19 @@ class Rounds:
         """How many updates make a round. Statistics and the last evaluation hear everyone."""
         return self._limits.max_clients if self.stage.job == "train" else math.inf
 
-    def _obsolete(self, ticket: Ticket) -> str | None:
+    def _obsolete(self, ticket: Ticket, now: float) -> str | None:
         if self._buffered and ticket.stage.job == "train":
             most = self.config.aggregation.max_staleness
             return f"more than {most} rounds stale" if self.stage.round - ticket.stage.round > most else None
-        return None if ticket.stage == self.stage else "its round is over"
+        if ticket.stage == self.stage or (ticket.trial and self.stage.job == "train" and now < ticket.deadline):
+            return None
+        return "its round is over" + ", and rounds.timeout has passed" * (not ticket.held and now >= ticket.deadline)
+
+    def _drop(self, ticket: Ticket, reason: str, now: float) -> Close:
+        cut_short = self.stage.job != "train" and (ticket.trial or self.config.aggregation.mode == "buffered")
+        if ticket.stage.job == "train" and ticket.client in self.online and not (ticket.held or cut_short):
+            self._stragglers.missed(ticket.client, self.config, timed_out=now >= ticket.deadline)
+        return self._close(ticket, "not_needed", reason)
 
     def _complete(self, now: float) -> bool:
         held, buffer = self._held(), self.config.aggregation.buffer
@@ -231,7 +249,11 @@ class Rounds:
 
     def _draw(self, now: float) -> tuple[Ticket, ...]:
         idle, held, live = self._idle(now), self._held(), self._live(now)
-        if not self.tickets and len(idle) < (1 if self.stage.job == "evaluate" else self._quorum()):
+        earlier = _clients(ticket for ticket in self.tickets.values() if ticket.trial and ticket.stage != self.stage)
+        opening = len(self.tickets) == len(earlier) and not self._passed
+        # These keep their places in the draw, so that the others' cohorts do not depend on when a trial ends.
+        idle |= (earlier & self.online) - self._passed - self._usage.barred
+        if opening and len(idle) < (1 if self.stage.job == "evaluate" else self._quorum()):
             return ()
         if self._buffered:
             room = self._target() - len(live)
@@ -243,6 +265,8 @@ class Rounds:
             return ()
         seed, number = self.config.seed, self.stage.round
         repeats = Counter(ticket.client for ticket in held)
+        chosen = draw(self.config, idle, room, self._usage, number, self._draws)
+        trying = self.stage.job == "train" and not self._sampled  # whose rounds may not depend on its earlier draws
         drawn = tuple(
             Ticket(
                 self._new_token(),
@@ -250,12 +274,17 @@ class Rounds:
                 self.stage,
                 derive("train", seed, number, client, repeats[client]),
                 now + self._limits.timeout,
+                trial=trying and client in self._stragglers,
             )
-            for client in draw(self.config, idle, room, self._usage, number, self._draws)
+            for client in chosen
+            if client not in earlier
         )
+        self._passed |= earlier.intersection(chosen)
         self.tickets |= {ticket.token: ticket for ticket in drawn}
         self._usage.times.update(ticket.client for ticket in drawn)
         self._started, self._draws = True, self._draws + 1
+        if trying and any(client in self._stragglers for client in chosen):  # the round may be short without them
+            return drawn + self._draw(now)
         return drawn
 
     def _refuse(self, ticket: Ticket, reason: str, now: float) -> Close:
@@ -266,7 +295,8 @@ class Rounds:
 
     def _close(self, ticket: Ticket, outcome: Literal["not_needed", "refused"], reason: str) -> Close:
         del self.tickets[ticket.token]
-        return Close(ticket, outcome, reason)
+        self._passed.discard(ticket.client)
+        return Close(ticket, outcome, reason, self._stragglers.advice.get(ticket.client))
 
 
 def _clients(tickets: Iterable[Ticket]) -> set[str]:

@@ -138,6 +138,8 @@ def _for_the_clients(run: Snapshot, command: Commands) -> Iterator[Finding]:
         yield Finding("warn", f"Look into {name}", f"{why} Check its data. Revoking it is for good.", revoke)
     if not going:
         return
+    for name, notice in list(_notices(run).items())[:2]:
+        yield Finding("warn", f"Look after {name}", f"{notice[0].upper()}{notice[1:].rstrip('.')}.")
     if refused := _refused(run):
         yield Finding("warn", f"Mend {listing(refused, 2)}", f"Refused in this round: {next(iter(refused.values()))}")
     late = {a.client: run.now - a.assigned for a in _overdue(run)}
@@ -153,7 +155,12 @@ def _for_the_clients(run: Snapshot, command: Commands) -> Iterator[Finding]:
 
 def flagged(run: Snapshot) -> set[str]:
     """The clients that the advice is about."""
-    return {*_odd(run), *_refused(run), *_stragglers(run), *(attempt.client for attempt in _overdue(run))}
+    overdue = (attempt.client for attempt in _overdue(run))
+    return {*_odd(run), *_refused(run), *_notices(run), *_stragglers(run), *overdue}
+
+
+def _notices(run: Snapshot) -> dict[str, str]:
+    return {row["name"]: row["notice"] for row in run.status["clients"] if row.get("notice") and not row["revoked"]}
 
 
 def _odd(run: Snapshot) -> dict[str, str]:
@@ -204,7 +211,8 @@ def _overdue(run: Snapshot) -> list[Attempt]:
     if not _live(run) or run.past.buffered or (usual := _usual(run)) is None:
         return []
     own = {name: form.seconds for name, form in run.past.forms.items()}
-    return [a for a in _working(run) if run.now - a.assigned > 2 * max(usual, own.get(a.client) or 0) + _NOTICEABLE]
+    awaited = (a for a in _working(run) if a.version == run.past.version)  # and not an earlier round's trial
+    return [a for a in awaited if run.now - a.assigned > 2 * max(usual, own.get(a.client) or 0) + _NOTICEABLE]
 
 
 def _starved(run: Snapshot) -> bool:

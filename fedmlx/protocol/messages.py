@@ -89,6 +89,7 @@ class Hello(Value, frozen=True):
     invite: str
     proof: bytes
     hardware: str = ""
+    joined: bool = False  # it has been welcomed before, so a coordinator that does not know it has lost its record
 
 
 class Welcome(Value, frozen=True):
@@ -120,6 +121,8 @@ class Heartbeat(Value, frozen=True):
     resting: str | None = None  # why the client takes no work just now
     version: str | None = None  # here and not in `Hello`, which anyone could replay
     can: Abilities = []
+    trouble: str | None = None  # what the agent before this one died of
+    accepted: Token | None = None  # its last accepted update, which a state folder from an older backup lacks
 
 
 class Orders(Value, frozen=True):
@@ -132,6 +135,7 @@ class Orders(Value, frozen=True):
     slack: Annotated[float, Meta(ge=1)] = 1.0  # how many times longer than usual to wait before saying anything again
     requires: Abilities = []  # of a client, for it to be given work in this run
     broadcast: bool = False  # of `latest`
+    notice: str | None = None  # what is amiss with this client, for its owner
 
 
 class Update(Value, frozen=True):
@@ -177,6 +181,8 @@ class Echo(Value, frozen=True):
 
 class Goodbye(Value, frozen=True):
     """The client is leaving."""
+
+    trouble: str | None = None  # if it is not by choice
 
 
 Message: TypeAlias = (
