@@ -140,3 +140,14 @@ def test_a_diverged_run_is_pointed_back_to_its_best_round(state, url, alive, res
     page = content(url)
     assert page["learning"]["title"] == "No, it has diverged"
     assert commands(page) == [f"fedmlx rollback 'my run' --round {best}"]
+
+
+def test_a_client_on_trial_is_flagged_with_its_notice_but_holds_up_no_later_round(state, url, alive):
+    pace(state, a=10, b=11, c=12)
+    assign(state, "b", ago=300)
+    query(state, "UPDATE assignments SET version = version - 1 WHERE token = 'b'")
+    alive(b={"activity": "training", "notice": "its work is lost"})
+    page = content(url)
+    assert page["holdup"]["title"] == "Nobody"
+    assert [(step["title"], step["detail"]) for step in page["steps"]] == [("Look after b", "Its work is lost.")]
+    assert [client["name"] for client in page["clients"] if client["flagged"]] == ["b"]
