@@ -77,6 +77,7 @@ async def open_run(
     task: TaskSource, config: Config, folder: StateFolder, wall: Callable[[], float] = time.time, strict: bool = False
 ) -> AsyncIterator[Run]:
     """With `strict`, every error in the task is raised."""
+    files.raise_open_limit()
     config = await compute(with_functions, config, lambda name: lookup(name, Path()))
     model = await compute(lambda: GlobalModel(configured(task, config.options), config))
     with folder.create().held():
@@ -160,9 +161,9 @@ class Coordinator(Service):
         await self._until(self._daemon.finished if self._stay else None)
         return await self._run.result()
 
-    async def invite(self, uses: int = 1, expires: float = 24 * 3600) -> str:
-        """An invite for `uses` clients that is good for `expires` seconds."""
-        return (await membership.invite(self._run.store, self._access, uses, expires)).encode()
+    async def invite(self, uses: int = 1, expires: float = 24 * 3600, *, replace: str | None = None) -> str:
+        """An invite for `uses` clients, or to `replace` a member's lost home, that is good for `expires` seconds."""
+        return (await membership.invite(self._run.store, self._access, uses, expires, replace)).encode()
 
     async def revoke(self, name: str) -> None:
         """Shut a client out, at once and for good."""

@@ -9,9 +9,10 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import TypeAlias
 
 from fedmlx import files
 from fedmlx.concurrency import within
@@ -89,23 +90,24 @@ class Sender:
 
 
 class _Fetch:
-    """A blob on its way into a file. Chunks are taken in on another thread than the one that asks for them."""
+    """A blob on its way into a file. Chunks are taken in on another thread than the one that asks for them.
 
-    def __init__(
-        self, request: Request, assembly: Assembly, path: Path, file: BinaryIO, advanced: Callable[[int], None]
-    ) -> None:
-        self.request, self.assembly, self.advanced, self._path, self._file = request, assembly, advanced, path, file
-        self.lock, self.whole = threading.Lock(), asyncio.Event()
+    The file is open only while a chunk is written, so that a fleet of any size fits any limit on open files.
+    """
+
+    def __init__(self, request: Request, assembly: Assembly, path: Path, advanced: Callable[[int], None]) -> None:
+        self.request, self.assembly, self.advanced, self._path = request, assembly, advanced, path
+        self.lock, self.whole, self.closed = threading.Lock(), asyncio.Event(), False
 
     def take(self, packet: bytes) -> int | None:
         with self.lock:
-            return None if self._file.closed else self.assembly.accept(packet, self._write)
+            return None if self.closed else self.assembly.accept(packet, self._write)
 
     def _write(self, offset: int, content: memoryview) -> None:
-        with files.writing(self._path):
-            self._file.seek(offset)
-            self._file.write(content)
-            self._file.flush()
+        # One that is given up is deleted before it is closed.
+        with files.writing(self._path), suppress(FileNotFoundError), self._path.open("r+b") as file:
+            file.seek(offset)
+            file.write(content)
 
 
 class Receiver:
@@ -159,19 +161,19 @@ class Receiver:
         on_disk = await asyncio.to_thread(_digests, path, manifest) if path.exists() else b""
         request = Request(peer, manifest, self._clock())
         with files.writing(path):
-            file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b")
-            self._fetches[request.blob] = fetch = _Fetch(request, Assembly(manifest, on_disk), path, file, advanced)
+            os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
+            self._fetches[request.blob] = fetch = _Fetch(request, Assembly(manifest, on_disk), path, advanced)
             try:
                 self._ask(fetch)
                 while not await within(_TICK, fetch.whole.wait()):
                     self._post(self.requests.tick(request, self._clock()))
-                file.truncate(manifest.size)
+                os.truncate(path, manifest.size)
             finally:
                 if self._fetches.get(request.blob) is fetch:
                     del self._fetches[request.blob]
                 self._post(self.requests.close(request, self._clock()))
                 with fetch.lock:
-                    file.close()
+                    fetch.closed = True
 
 
 def _digests(path: Path, manifest: Manifest) -> bytes:
