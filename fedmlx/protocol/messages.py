@@ -89,6 +89,7 @@ class Hello(Value, frozen=True):
     invite: str
     proof: bytes
     hardware: str = ""
+    joined: bool = False  # it has been welcomed before, so a coordinator that does not know it has lost its record
 
 
 class Welcome(Value, frozen=True):
@@ -121,6 +122,8 @@ class Heartbeat(Value, frozen=True):
     version: str | None = None  # here and not in `Hello`, which anyone could replay
     can: Abilities = []
     fetching: tuple[bytes, int] | None = None  # a blob, and how many of its chunks are in hand
+    trouble: str | None = None  # what the agent before this one died of
+    accepted: Token | None = None  # its last accepted update, which a state folder from an older backup lacks
 
 
 class Orders(Value, frozen=True):
@@ -133,6 +136,7 @@ class Orders(Value, frozen=True):
     slack: Annotated[float, Meta(ge=1)] = 1.0  # how many times longer than usual to wait before saying anything again
     requires: Abilities = []  # of a client, for it to be given work in this run
     broadcast: bool = False  # of `latest`
+    notice: str | None = None  # what is amiss with this client, for its owner
 
 
 class Update(Value, frozen=True):
@@ -178,6 +182,8 @@ class Echo(Value, frozen=True):
 
 class Goodbye(Value, frozen=True):
     """The client is leaving."""
+
+    trouble: str | None = None  # if it is not by choice
 
 
 Message: TypeAlias = (

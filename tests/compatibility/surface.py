@@ -13,6 +13,7 @@ import fedmlx
 from fedmlx.cli import app
 from fedmlx.config import Config, optimizers, parse
 from fedmlx.dashboard.server import application
+from fedmlx.layout import Job
 from fedmlx.protocol.invites import Invite
 from fedmlx.protocol.messages import KINDS, Profile
 
@@ -103,6 +104,7 @@ def configuration():
 
 def messages():
     yield from (f"{message.__name__} is of kind {kind}" for message, kind in KINDS.items())
+    yield from (f"Orders.assignment.job may be {job!r}" for job in get_args(Job))  # any other is refused by name
     for message in (*KINDS, Profile, Invite):
         yield from structure(message.__name__, types.type_info(message))
 
