@@ -268,7 +268,7 @@ class Daemon:
                 self._desk.decide(ticket.client, ticket.token, Verdict(outcome="held"))
             case Close(ticket, outcome, reason, advice):
                 self._uploads.discard(ticket.token)
-                self._desk.advise(ticket.client, advice)
+                self._desk.notices.advise(ticket.client, advice)
                 self._desk.decide(ticket.client, ticket.token, Verdict(outcome=outcome, reason=reason))
                 if outcome == "refused":
                     self._refusals.note(ticket.client, reason)

@@ -1,7 +1,6 @@
 """The conversation with each member: what the coordinator hears becomes events, and it answers with orders."""
 
 import asyncio
-import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
@@ -13,6 +12,7 @@ from fedmlx.coordinator import assignments
 from fedmlx.coordinator.distribution import Distribution
 from fedmlx.coordinator.events import Event, Link, Refused
 from fedmlx.coordinator.gateway import Admitted, Gateway, Member
+from fedmlx.coordinator.notices import VANISHED, Notices
 from fedmlx.coordinator.presence import PROBE, Presence
 from fedmlx.coordinator.progress import STALLED, Progress
 from fedmlx.coordinator.refusals import Refusals
@@ -20,7 +20,7 @@ from fedmlx.coordinator.store import Store
 from fedmlx.coordinator.uploads import Uploads
 from fedmlx.protocol import abilities, packets
 from fedmlx.protocol.envelope import BadPacket
-from fedmlx.protocol.limits import MAX_AWAITED, MAX_METRIC_NAME, Allowance
+from fedmlx.protocol.limits import MAX_AWAITED, MAX_METRIC_NAME
 from fedmlx.protocol.messages import (
     Assignment,
     Echo,
@@ -38,19 +38,8 @@ from fedmlx.protocol.messages import (
 from fedmlx.text import printable
 from fedmlx.transport.link import Inbox, Status
 
-log = logging.getLogger(__name__)
-
 _UNKNOWN = Verdict(
     outcome="not_needed", reason="the coordinator knows of no such assignment; was its state restored from a backup?"
-)
-_AHEAD = (
-    "it has done work that the coordinator has no record of, so the state folder was restored from an older copy. It "
-    "goes on, but its personal layers and state stem from the lost rounds; to start those afresh, stop its agent and "
-    "delete state.safetensors in its home. Any privacy spent in those rounds is missing from epsilon"
-)
-_VANISHED = (
-    "it vanished while at work on round {}. Its task crashed or exited, its agent was killed, as for lack of memory, "
-    "or its machine slept or lost the network; its own log may say which"
 )
 
 
@@ -67,17 +56,8 @@ class Seat:
     version: str | None = None
     shortfall: str | None = None  # why it must be upgraded before it can be given work
     will: bool = False  # has come since its last message
-    advice: str | None = None  # on why its work is being lost
-    trouble: str | None = None  # why its agent last ended, until it delivers again
-    ahead: bool = False  # of this state folder
     vouched: bool = False  # whether its last accepted update has been looked up in this session
     suspect_until: float = 0.0  # its session may be a copy's, so its answers wait for the first agent to show itself
-    logged: str | None = None
-
-    @property
-    def notice(self) -> str | None:
-        """For its owner."""
-        return self.advice or (_AHEAD if self.ahead else None)
 
     @property
     def finished(self) -> bool:
@@ -107,10 +87,9 @@ class Desk:
         self.latest: Release | None = None
         self.finished = self._has_assigned = False
         self.requires: list[str] = []
-        self.progress = Progress()
+        self.progress, self.notices = Progress(), Notices()
         self.spoke = asyncio.Event()
         uploads.receiver.requests.window.absent = distribution.deliveries.window.absent = presence.absent
-        self._warnings = Allowance(per_second=0.1, burst=20)
 
     async def listen(self, inbox: Inbox, expected: Callable[[], Iterable[str]]) -> None:
         while True:
@@ -148,22 +127,7 @@ class Desk:
 
     def _vanished(self, name: str) -> None:
         if (seat := self.seats[name]).assignment and seat.resting is None:
-            self._troubled(name, seat.heartbeat.trouble or _VANISHED.format(seat.assignment.round))
-
-    def _troubled(self, name: str, trouble: str) -> None:
-        self.seats[name].trouble = trouble = printable(trouble)
-        self._warn(name, trouble)
-
-    def advise(self, name: str, advice: str | None) -> None:
-        self.seats[name].advice = advice
-        if advice:
-            self._warn(name, advice)
-
-    def _warn(self, name: str, text: str) -> None:
-        """Neither a large fleet nor one member can fill the log. `status` has what is left out."""
-        if text != self.seats[name].logged and self._warnings.spend(1, time.monotonic()):
-            self.seats[name].logged = text
-            log.warning("%s: %s", name, text)
+            self.notices.ended(name, seat.heartbeat.trouble or VANISHED.format(seat.assignment.round))
 
     def assign(self, name: str, assignment: Assignment) -> None:
         seat, self._has_assigned = self.seats[name], True
@@ -181,7 +145,7 @@ class Desk:
         seat.verdicts = dict([*seat.verdicts.items(), (token, verdict)][-MAX_AWAITED:])
         if seat.assignment and seat.assignment.token == token:
             if verdict.outcome == "held":
-                seat.advice = seat.trouble = None
+                self.notices.delivered(name)
             seat.assignment = None
             self.progress.ended(name)
 
@@ -196,9 +160,8 @@ class Desk:
         if assignment and not member.can.issuperset(assignment.requires):  # it has come back as an older release
             assignment = None
         broadcast = latest is not None and self._distribution.listens(name, latest)
-        orders = Orders(
-            assignment, seat.verdicts, latest, self.finished, seat.slack, self.requires, broadcast, seat.notice
-        )
+        notice = self.notices.for_owner(name)
+        orders = Orders(assignment, seat.verdicts, latest, self.finished, seat.slack, self.requires, broadcast, notice)
         self._gateway.send(member, orders)
 
     def followers(self) -> list[str]:
@@ -223,7 +186,7 @@ class Desk:
             "activity": ("resting" if seat.shortfall else seat.heartbeat.activity) if online else None,
             "resting": printable(resting, 120) if online and (resting := seat.resting) else None,
             "progress": progress if online else {},
-            "notice": seat.trouble or seat.notice,
+            "notice": self.notices.for_operator(name),
         }
 
     async def _hear(self, admitted: Admitted) -> None:
@@ -233,7 +196,8 @@ class Desk:
         if isinstance(message, Heartbeat):
             self._take_heartbeat(member, message)
         if admitted.new_session:
-            seat.vouched = seat.ahead = False
+            seat.vouched = False
+            self.notices.ahead(name, False)
             rival = name in self._presence and not (seat.will or member.came_back)
             seat.suspect_until = self._clock() + PROBE if rival else 0.0
             if seat.will and name in self._presence:  # it was restarted before it was missed
@@ -281,7 +245,7 @@ class Desk:
                 self.tell(name)
             case Goodbye(trouble=trouble):
                 if trouble:
-                    self._troubled(name, trouble)
+                    self.notices.ended(name, trouble)
                 self._presence.left(name)
                 self.progress.ended(name)
             case BadPacket() if open_token:
@@ -292,7 +256,7 @@ class Desk:
     def _take_heartbeat(self, member: Member, beat: Heartbeat) -> None:
         name, seat, before = member.name, self.seats[member.name], self.seats[member.name].shortfall
         if beat.trouble and beat.trouble != seat.heartbeat.trouble:
-            self._troubled(name, beat.trouble)
+            self.notices.ended(name, beat.trouble)
         seat.heartbeat, member.can = beat, frozenset(beat.can)
         seat.version = beat.version and printable(beat.version, 40)
         needs = [*self.requires, *(seat.assignment.requires if seat.assignment else ())]
@@ -312,14 +276,13 @@ class Desk:
 
     async def _compare_pasts(self, name: str, beat: Heartbeat, open_token: str | None) -> None:
         """Notice a client that remembers what this state folder does not."""
-        seat, was_ahead = self.seats[name], self.seats[name].ahead
+        seat = self.seats[name]
         if beat.accepted and not seat.vouched:
             seat.vouched = True
             async with self._store.reading() as db:
-                seat.ahead = not await assignments.verdicts(db, name, [beat.accepted])
-        seat.ahead |= any(seat.verdicts.get(token) is _UNKNOWN for token in beat.awaiting)
-        if seat.ahead and not was_ahead:
-            self._warn(name, _AHEAD)
+                self.notices.ahead(name, not await assignments.verdicts(db, name, [beat.accepted]))
+        if any(seat.verdicts.get(token) is _UNKNOWN for token in beat.awaiting):
+            self.notices.ahead(name, True)
         if open_token and seat.inherited and open_token in beat.awaiting and beat.ready and beat.activity == "idle":
             # It was told that its update is held, so it would neither send it nor train again.
             self._emit(Refused(open_token, "the update was lost when the state folder was restored from a backup"))
