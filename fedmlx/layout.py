@@ -29,6 +29,7 @@ class Layout(Struct, frozen=True):
     tensors: dict[str, Tensor]
     extras: dict[str, Shape] = {}
     fingerprint: dict[str, str] = {}  # whatever else the task says must be the same everywhere
+    schema: dict[str, str] | None = None  # apart from that, since release 0.1 neither sends it nor expects it
 
     def named(self, *roles: Role) -> list[str]:
         return [name for name, tensor in self.tensors.items() if tensor.role in roles]
@@ -40,7 +41,9 @@ class Layout(Struct, frozen=True):
 
     def differences(self, other: "Layout", there: str) -> list[str]:
         """Where the architecture differs from `other`, which is found `there`. Values are not compared."""
-        return mismatches(self._described(), other._described(), there)
+        known = self.schema is not None and other.schema is not None
+        schemas = mismatches(self.schema or {}, other.schema or {}, there) if known else []
+        return schemas + mismatches(self._described(), other._described(), there)
 
     def _described(self) -> dict[str, str]:
         extras = {EXTRAS + name: str(list(shape)) for name, shape in self.extras.items()}

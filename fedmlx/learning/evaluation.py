@@ -1,8 +1,9 @@
 """Measuring a model on data."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
-from itertools import chain, pairwise
+from contextlib import nullcontext
+from itertools import chain, pairwise, starmap
 from typing import Any
 
 import mlx.core as mx
@@ -11,7 +12,7 @@ import numpy as np
 
 from fedmlx.errors import FedmlxError
 from fedmlx.learning import data as datasets
-from fedmlx.learning import tensors
+from fedmlx.learning import label_hooks, labels, tensors
 from fedmlx.task import Task
 
 
@@ -28,30 +29,48 @@ def numbers(metrics: Mapping[str, Any] | None) -> dict[str, float]:
 
 
 def evaluate(
-    task: Task, model: nn.Module, data: Any, batch_size: int, progress: Callable[[], None] = lambda: None
+    task: Task,
+    model: nn.Module,
+    data: Any,
+    batch_size: int,
+    progress: Callable[[], None] = lambda: None,
+    whose: str = "evaluation.data",
 ) -> dict[str, float]:
     """The loss and the batch metrics over all of `data`, and what the task's own `evaluate` gives."""
+
+    def checked() -> dict[str, float]:
+        with label_hooks.checking(data, whose, training=False) as watch:
+            watch.conclude(metrics := _measured(task, model, data, batch_size, progress))
+        return metrics
+
     model.eval()
+    return labels.in_sight(checked)
+
+
+def _measured(
+    task: Task, model: nn.Module, data: Any, batch_size: int, progress: Callable[[], None]
+) -> dict[str, float]:
     own = numbers(task.evaluate(model, data)) if task.evaluate else {}
     batchable = task.batches or datasets.columns(data)
     if not batchable or (task.evaluate and (task.train or "loss" in own) and not task.metrics):
         return own
     totals: defaultdict[str, float] = defaultdict(float)
-    rows = 0
+    rows = Counter[str]()
 
-    def begin(batch: datasets.Batch) -> tuple[int, list[Any]]:
+    def begin(number: int, batch: datasets.Batch) -> tuple[int, list[Any]]:
         progress()
-        means = [
-            {"loss": task.loss(model, *batch)} if task.loss else None,
-            task.metrics and task.metrics(model, *batch),
-        ]
+        with nullcontext() if number else label_hooks.checking_shapes(batch):
+            means = [
+                {"loss": task.loss(model, *batch)} if task.loss else None,
+                task.metrics and task.metrics(model, *batch),
+            ]
         mx.async_eval(list(tensors.flatten(means).values()))
-        return len(batch[0]), means
+        return datasets.rows(batch), means
 
     # A batch's numbers are read, which waits for them, only once the next batch is under way.
-    begun = map(begin, datasets.batches(task, data, batch_size, np.random.default_rng(0)))
+    begun = starmap(begin, enumerate(datasets.batches(task, data, batch_size, np.random.default_rng(0))))
     for (count, means), _ in pairwise(chain(begun, [(0, list[Any]())])):
         for name, mean in (numbers(means[0]) | numbers(means[1])).items():
             totals[name] += mean * count
-        rows += count
-    return {name: total / rows for name, total in totals.items()} | own
+            rows[name] += count  # a metric may be left out of a batch that does not have it
+    return {name: total / rows[name] for name, total in totals.items()} | own

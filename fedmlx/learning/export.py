@@ -53,6 +53,8 @@ def write(task: Task, model: nn.Module, out: Path, metadata: Mapping[str, str], 
 
             if (batch := next(datasets.batches(task, data(), 2, np.random.default_rng(0)), None)) is None:
                 raise FedmlxError("ONNX needs an example of the model's input, and the data is empty")
+            if not isinstance(batch[0], mx.array):
+                raise FedmlxError(f"ONNX needs a model whose input is one array, not a {type(batch[0]).__name__}")
             content = to_onnx(model, batch[0], metadata)
         case _:
             return _fill_folder(task, model, out)
@@ -61,8 +63,11 @@ def write(task: Task, model: nn.Module, out: Path, metadata: Mapping[str, str], 
 
 def _npz(parameters: tensors.Tensors, metadata: Mapping[str, str]) -> bytes:
     buffer = io.BytesIO()
-    mx.savez(buffer, **parameters)
-    with zipfile.ZipFile(buffer, "a") as archive:  # as an array of its own, it would trip `load_weights`
+    with zipfile.ZipFile(buffer, "w") as archive:  # `mx.savez` takes names as keywords, and has one called `file`
+        for name, value in parameters.items():
+            mx.save(entry := io.BytesIO(), value)
+            archive.writestr(zipfile.ZipInfo(f"{name}.npy"), entry.getvalue())
+        # As an array of its own, it would trip `load_weights`.
         archive.comment = msgspec.json.encode(metadata)
     return buffer.getvalue()
 

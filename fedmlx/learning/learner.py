@@ -1,6 +1,8 @@
 """A client's model: matched against the coordinator's, then taken through one assignment after another."""
 
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -13,11 +15,14 @@ import safetensors.numpy
 from fedmlx.config.tables import Client
 from fedmlx.errors import FedmlxError, listing
 from fedmlx.layout import EXTRAS, SHARED, Job, Layout
-from fedmlx.learning import compression, evaluation, hardware, roles, schedules, tensors
+from fedmlx.learning import compression, evaluation, hardware, label_hooks, labels, roles, schedules, tensors
 from fedmlx.learning import data as datasets
+from fedmlx.learning.side_effects import Snapshot
 from fedmlx.learning.tensors import Tensors
-from fedmlx.learning.trainer import Trainer, Uncompilable
+from fedmlx.learning.trainer import StartAgain, Trainer
 from fedmlx.task import Context, Task
+
+log = logging.getLogger(__name__)
 
 _PERSONAL, _STATE, _RESIDUAL = "personal/", "state/", "residual/"
 # What is done to all the changes before they are sent: a client's own noise, or a simulated attack.
@@ -59,6 +64,11 @@ class Learner:
         parameters = tensors.flatten(self.model.parameters())
         self._base = {name: parameters[name] for name in self._layout.named("fixed", "personal")}
         self._trainer: Trainer | None = None
+        self._resting = roles.resting(task, self.model, personal).values()
+        self._trainings = 0
+        self._warned: set[str] = set()
+        for surprise in roles.surprises(self.model):
+            log.warning("%s", surprise)
 
     def compare(self, theirs: Layout, fetchable: Sequence[str]) -> list[str]:
         """The tensors to fetch so that this model is the coordinator's. Raises if fetching cannot do it."""
@@ -93,16 +103,18 @@ class Learner:
         with hardware.using(work.settings.device, work.settings.threads):
             if work.job == "statistics":
                 return Product(examples=examples, update=self._statistics(work.data))
-            try:
-                return self._evaluate_and_train(work, examples)
-            except Uncompilable:
-                return self._evaluate_and_train(work, examples)
+            while True:
+                with suppress(StartAgain):
+                    return labels.in_sight(lambda: self._evaluate_and_train(work, examples))
 
     def _statistics(self, data: Any) -> bytes:
         if self.task.statistics is None:
             raise FedmlxError("the coordinator asks for statistics, which this client's task lacks")
         sums = self.task.statistics(data)
-        return safetensors.numpy.save({name: np.array(value, np.float64, order="C") for name, value in sums.items()})
+        if not isinstance(sums, Mapping):
+            raise FedmlxError(f"the task's statistics gives a {type(sums).__name__}; it must give a dict of arrays")
+        arrays = {str(name): tensors.numeric(value, f"the task's statistic {name!r}") for name, value in sums.items()}
+        return safetensors.numpy.save({name: np.array(value, np.float64, order="C") for name, value in arrays.items()})
 
     def _evaluate_and_train(self, work: Work, examples: int | float) -> Product:
         mx.random.seed(work.seed)
@@ -110,8 +122,9 @@ class Learner:
         report: dict[str, Any] = {"examples": examples}
         if work.validation is not None:
             report["validation_examples"] = datasets.weight(self.task, work.validation)
+            whose = f"client {work.name}'s held-out data"
             report["validation"] = evaluation.evaluate(
-                self.task, self.model, work.validation, work.settings.batch_size, work.progress
+                self.task, self.model, work.validation, work.settings.batch_size, work.progress, whose
             )
         if work.job == "evaluate":
             return Product(**report)
@@ -124,12 +137,7 @@ class Learner:
             state=tensors.under(_STATE, kept),
             shared=tensors.under(SHARED, received),
         )
-        self.model.train()
-        moments: Tensors = {}
-        if self.task.train:
-            metrics = self.task.train(self.model, work.data, context)
-        else:
-            metrics, moments = self._built_in_loop(work, context, received, kept)
+        metrics, moments = self._train(work, context, received, kept)
         now = tensors.flatten(self.model.parameters())
         personal = {name: now[name].astype(self._base[name].dtype) for name in self._layout.named("personal")}
         state = tensors.prefixed(_PERSONAL, personal) | tensors.prefixed(_STATE, context.state) | moments
@@ -143,24 +151,68 @@ class Learner:
             state |= {} if work.alter else tensors.prefixed(_RESIDUAL, residuals)
         return Product(
             **report,
-            metrics=evaluation.numbers(metrics),
+            metrics=metrics,
             update=tensors.to_bytes(update),
             state=tensors.to_bytes(state) if state or kept else None,
         )
 
-    def _built_in_loop(self, work: Work, context: Context, received: Tensors, kept: Tensors) -> tuple[Any, Tensors]:
-        settings = work.settings
-        if settings.mixed_precision:
-            trainable = tensors.flatten(self.model.trainable_parameters())
-            tensors.assign(self.model, {name: value.astype(mx.float32) for name, value in trainable.items()})
-        if self._trainer is None or self._trainer.settings != settings:
+    def _train(
+        self, work: Work, context: Context, received: Tensors, kept: Tensors
+    ) -> tuple[dict[str, float], Tensors]:
+        """The metrics, and what is to be kept of the optimizer."""
+        settings, prefix = work.settings, f"optimizer/{work.settings.optimizer}/"
+        self.model.train()
+        for layer in self._resting:
+            layer.eval()
+        if not self.task.train and (self._trainer is None or self._trainer.settings != settings):
             self._trainer = Trainer(self.task, self.model, settings)
-        prefix = f"optimizer/{settings.optimizer}/"
-        anchor = {name: received[name] for name in self._layout.named("trained")}
-        metrics = self._trainer.train(
-            work.data, context, anchor, tensors.under(prefix, kept) if settings.keep_optimizer else {}
+        trainer, keep = self._trainer, settings.keep_optimizer
+        # Looking costs a pass over the model, so it is done ever more rarely: the 1st time, the 2nd, the 4th and so on.
+        looking = not self._trainings & (self._trainings + 1)
+        before = (tensors.flatten(self.model), self._attributes()) if looking else None
+        with label_hooks.checking(work.data, f"client {work.name}'s data", training=True) as watch:
+            if trainer:
+                anchor = {name: received[name] for name in self._layout.named("trained")}
+                reported: Any = trainer.train(work.data, context, anchor, tensors.under(prefix, kept) if keep else {})
+            elif self.task.train:
+                reported = self.task.train(self.model, work.data, context)
+            watch.conclude(metrics := evaluation.numbers(reported))
+        self._trainings += 1
+        if before:
+            self._warn_of_lost_state(*before, keep)
+        return metrics, tensors.prefixed(prefix, trainer.optimizer_state()) if trainer and keep else {}
+
+    def _attributes(self) -> Snapshot:
+        return Snapshot({"model": self.model, "optimizer": self._trainer and self._trainer.optimizer}, code=False)
+
+    def _warn_of_lost_state(self, arrays: Tensors, attributes: Snapshot, keep_optimizer: bool) -> None:
+        now, carried = tensors.flatten(self.model), set(self._layout.named("trained", "averaged", "personal"))
+        moved = [
+            name
+            for name, value in arrays.items()
+            if name not in carried and name in now and not mx.array_equal(value, now[name], equal_nan=True)
+        ]
+        self._warn(
+            [name for name in moved if name in self._layout.tensors],
+            "training changes %s, which was frozen when the model was built, and so starts again every round. "
+            "Name it in the task's personal to keep it on each client or, if it is floating-point, in its averaged",
         )
-        return metrics, tensors.prefixed(prefix, self._trainer.optimizer_state()) if settings.keep_optimizer else {}
+        self._warn(
+            [name for name in moved if name not in self._layout.tensors] + self._attributes().changes(attributes),
+            "training changes %s, which is not among the model's parameters or the optimizer's state. It is not "
+            "stored, so it starts again with the process, and simulated clients share it. Make it an array among those",
+        )
+        if self._trainer and self.task.optimizer and not keep_optimizer:
+            self._warn(
+                self._trainer.forgotten(),
+                "the task's optimizer starts again every round, and with it its %s and any schedule. "
+                "Set client.keep_optimizer = true to carry them on",
+            )
+
+    def _warn(self, names: list[str], message: str) -> None:
+        if fresh := [name for name in names if name not in self._warned]:
+            self._warned.update(fresh)
+            log.warning(message, listing(fresh))
 
     def _update(self, received: Tensors, now: Tensors, context: Context) -> Tensors:
         names = self._layout.named("trained", "averaged")

@@ -32,6 +32,7 @@ class Adapted(nn.Module):
         super().__init__()  # type: ignore[no-untyped-call]
         whole = deepcopy(base.model)  # new modules around the same memory
         _adapt(whole, options)
+        whole.train()  # mlx-lm loads it in eval mode, in which its layers would be kept
         # As a child, `whole` would put its own name before every tensor's. So its children become this module's.
         object.__setattr__(self, "whole", whole)
         dict.update(self, {key: value for key, value in whole.items() if not isinstance(value, mx.array)})

@@ -9,6 +9,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_map
 
+from fedmlx.learning import compiling
 from fedmlx.learning.onnx.program import Program, Step, Tensor, refusal
 
 
@@ -16,21 +17,17 @@ from fedmlx.learning.onnx.program import Program, Step, Tensor, refusal
 def traceable(model: nn.Module) -> Iterator[None]:
     """Makes `model` run in float32 and as plain primitives, and puts everything back afterwards."""
     original = model.parameters()
-    compiling = is_compiling()
     try:
         # Widening only the finished graph would keep constants such as GELU's square root of 2 at 8 bits.
         model.update(tree_map(lambda array: array.astype(_exported(array.dtype)), original))
         # A lazy weight would be traced back to the random numbers that initialised it.
         mx.eval(model.state)
         # A compiled function of weights alone, such as softplus(self.scale), would be one opaque primitive.
-        mx.disable_compile()
         # So would the norms, RoPE and attention on a GPU.
-        with mx.stream(mx.cpu):
+        with compiling.disabled(), mx.stream(mx.cpu):
             yield
     finally:
         model.update(original)
-        if compiling:
-            mx.enable_compile()
 
 
 def trace(model: nn.Module, example: mx.array, rows: int) -> Program:
@@ -70,20 +67,6 @@ def trace(model: nn.Module, example: mx.array, rows: int) -> Program:
         ],
         outputs=dict(zip(names, _tensors(header["outputs"]), strict=True)),
     )
-
-
-def is_compiling() -> bool:
-    """MLX has no getter, but only a compiled function skips its body on a second call. No kernel is built."""
-    calls: list[mx.array] = []
-
-    def probe(x: mx.array) -> mx.array:
-        calls.append(x)
-        return -x
-
-    compiled = mx.compile(probe)
-    compiled(mx.array(0))
-    compiled(mx.array(0))
-    return len(calls) == 1
 
 
 def _exported(dtype: mx.Dtype) -> mx.Dtype:
