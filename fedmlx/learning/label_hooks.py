@@ -122,6 +122,16 @@ def _take(
     return _looked_up(watch, source, indices, axis or 0, lambda *arrays: original(*arrays, *rest, **options))
 
 
+def _put(
+    original: Callable[..., mx.array], target: mx.array, indices: mx.array, *rest: Any, **options: Any
+) -> mx.array:
+    result = original(target, indices, *rest, **options)
+    if watch := _watch():
+        axis = rest[1] if len(rest) > 1 else options.get("axis")
+        _fault(watch, indices, target.size if axis is None else target.shape[axis])
+    return result
+
+
 def _index_arrays(source: mx.array, parts: tuple[Any, ...]) -> list[tuple[int, int]]:
     """The place in a subscript of each array of integers, and the axis that it indexes."""
     found, axis = [], 0
@@ -198,6 +208,7 @@ _WRAPPERS: dict[tuple[Any, str], Callable[..., Any]] = {
     (nn.losses, "_reduce"): _reduce,
     (mx, "take"): partial(_take, None),
     (mx, "take_along_axis"): partial(_take, -1),
+    (mx, "put_along_axis"): _put,
     (mx.array, "__getitem__"): _subscript,
     (mx.array, "__setitem__"): _subscript,
 }

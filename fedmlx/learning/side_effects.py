@@ -6,11 +6,11 @@ import logging
 import random
 import sys
 import zlib
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import mlx.core as mx
@@ -37,7 +37,7 @@ class Snapshot:
     """
 
     def __init__(self, roots: Mapping[str, Any], code: bool = True) -> None:
-        self.values: dict[str, object] = {}
+        self.values = defaultdict[str, list[object]](list)
         self.sources: list[str] = []
         self._code, self._pending = code, deque((name, root, False) for name, root in roots.items())
         # A member of a class or module counts once some code names it. So what only `__init__` uses does not.
@@ -48,20 +48,20 @@ class Snapshot:
             self._visit(*self._pending.popleft())
 
     def changes(self, earlier: "Snapshot") -> list[str]:
-        return [name for name, value in self.values.items() if earlier.values.get(name, ...) != value]
+        return [name for name, value in self.values.items() if earlier.values.get(name) != value]
 
     def _visit(self, name: str, item: Any, carried: bool) -> None:
         if isinstance(item, _PLAIN):
-            self.values[name] = item if item == item else "nan"
+            self.values[name].append(item if item == item else "nan")
         elif isinstance(item, mx.array):
             if not carried:
-                self.values[name] = _contents(item)
+                self.values[name].append(_contents(item))
         elif id(item) not in self._seen:
             self._seen[id(item)] = item
             if isinstance(item, _OBJECTS) or _is_source(_home(item)):
                 self.sources.append(name)
             elif isinstance(item, np.ndarray):
-                self.values[name] = zlib.crc32(item.flat[:: max(1, item.size // _MOST)].tobytes())
+                self.values[name].append(zlib.crc32(item.flat[:: max(1, item.size // _MOST)].tobytes()))
             elif isinstance(item, FunctionType):
                 self._function(item)
             elif isinstance(item, type | ModuleType):
@@ -74,17 +74,21 @@ class Snapshot:
         if isinstance(item, dict | list | tuple | set | deque):
             parts = dict(islice(item.items() if isinstance(item, dict) else enumerate(item), _MOST))
             if not isinstance(item, nn.Module):
-                self.values[name] = len(item)
+                self.values[name].append(len(item))
         elif isinstance(item, functools.partial):
             parts = {"func": item.func, "args": item.args, **item.keywords}
         elif isinstance(item, MethodType):
             parts = {"func": item.__func__}
-        if (owner := getattr(item, "__self__", None)) is not None and not isinstance(owner, ModuleType):
-            parts["self"] = owner
+        if isinstance(item, MethodType | BuiltinMethodType):
+            parts["self"] = item.__self__
         inside = carried or isinstance(item, nn.Module)
         self._pending.extend((f"{name}.{key}", value, inside) for key, value in parts.items())
         own = {"_state", "_initialized"} if isinstance(item, optim.Optimizer) else {"_training", "_no_grad"}
-        attributes = getattr(item, "__dict__", {})
+        attributes = dict(vars(item)) if type(item).__dictoffset__ else {}
+        slots = (slot for slot in vars(type(item)).values() if isinstance(slot, MemberDescriptorType))
+        for slot in () if _is_library(type(item)) else slots:
+            with suppress(AttributeError):  # it is not set
+                attributes[slot.__name__] = slot.__get__(item)
         self._pending.extend((f"{name}.{key}", value, False) for key, value in attributes.items() if key not in own)
         self._pending.append((name, type(item), False))
 
@@ -102,7 +106,8 @@ class Snapshot:
         for owner, space in spaces:
             for name in sorted(name for name in names if name in space):
                 member = space[name]
-                member = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
+                member = member.__func__ if isinstance(member, staticmethod | classmethod) else member
+                member = member.fget if isinstance(member, property) else member
                 self._pending.append((f"{owner}.{name}", member, False))
 
     def _function(self, function: FunctionType) -> None:

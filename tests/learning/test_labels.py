@@ -63,6 +63,11 @@ MISTAKES = {
     "by hand": (by_hand, last(3), "label or index 3,"),
     "by hand, negative": (by_hand, last(-1), "label or index -1,"),
     "along an axis": (along_axis, last(-4), "label or index -4,"),
+    "scattered": (
+        lambda m, x, y: entropy(m, x, mx.put_along_axis(mx.zeros((len(y), 3)), y[:, None], mx.array(1.0), 1)),
+        last(3),
+        "label or index 3,",
+    ),
     "shifted": (lambda m, x, y: entropy(m, x, y - 1), GOOD, "label -1,"),
     "binary": (lambda m, x, y: binary_cross_entropy(m(x)[:, 0], y), last(2, GOOD % 2), "label 2, .* 0 to 1"),
     "hinge": (lambda m, x, y: nn.losses.hinge_loss(m(x)[:, 0], y).mean(), GOOD % 2, "label 0, .* -1 and 1"),

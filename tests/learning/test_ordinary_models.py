@@ -249,8 +249,9 @@ def noises():
 
         return secrets.randbits(20)
 
+    @dataclass(slots=True)
     class Annealed:
-        steps = 0
+        steps: int = 0
 
         def __call__(self):
             self.steps += 1
@@ -297,13 +298,18 @@ async def test_auto_notices_a_value_that_other_code_changes_between_rounds(compi
 
 
 async def test_auto_compiles_a_model_that_only_starts_from_numpy(compiles_soon, caplog):
+    class Options(dict):
+        __getattr__ = dict.__getitem__
+
+    options = Options(scale=2)
+
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
             self.weight, self.drop = mx.array(np.random.default_rng(0).normal(size=(3, 1))), nn.Dropout(0.1)
 
         def __call__(self, x):
-            return self.drop(x) @ self.weight / np.sqrt(3).item()
+            return self.drop(x) @ self.weight / np.sqrt(options.scale).item()
 
     caplog.set_level("INFO")
     await federated(Task(Model, linear.loss), 2)
