@@ -12,6 +12,7 @@ from fedmlx.client.outbox import WITHHELD, Answer
 from fedmlx.client.training import Training
 from fedmlx.errors import FedmlxError
 from fedmlx.learning import noise
+from fedmlx.learning.data import Unusable
 from fedmlx.protocol.messages import Assignment, Failure, Update
 from fedmlx.protocol.objections import objection
 from fedmlx.text import figures, printable
@@ -43,7 +44,7 @@ async def answer(
     try:
         product = await training.perform(assignment, weights, None if stateless else state, alter)
     except Exception as error:
-        if strict:
+        if strict and not isinstance(error, Unusable):
             raise
         ours = isinstance(error, FedmlxError)
         log.error("round %d: %s", number, error if ours else "the task raised an error", exc_info=not ours)

@@ -9,6 +9,7 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 import numpy as np
 import safetensors.numpy
+from msgspec.structs import replace
 
 from fedmlx.config import Config
 from fedmlx.config.rules import ROBUST_RULES
@@ -52,6 +53,7 @@ class GlobalModel:
     def __init__(self, task: Task, config: Config) -> None:
         self.task, self.config = task, config
         self._model = roles.build(task, config.seed)
+        self._frozen = roles.frozen_statistics(task, self._model, config.model.personal)
         self._describe()
         self._test_data: object = None
 
@@ -89,7 +91,7 @@ class GlobalModel:
             self.begin()  # they may have come from model.weights
         if changed():
             raise FedmlxError(f"frozen tensors have changed since the run began: {listing(changed())}. {remedy}")
-        self.layout, self._base = layout, self._base | stored
+        self.layout, self._base = replace(layout, schema=self.layout.schema), self._base | stored
 
     def holding(self, weights: Tensors) -> nn.Module:
         """The whole model with these published weights, in eval mode."""
@@ -147,7 +149,8 @@ class GlobalModel:
         changes, bearings = self._aggregate(updates, origins, context, noise_multiplier)
         with hardware.using("cpu", self.config.client.threads):  # the same bits on a Mac with or without a busy GPU
             for name, origin in origins.items():
-                value = origin + changes.pop(name)
+                change = changes.pop(name)
+                value = origin if name in self._frozen else origin + change
                 value = np.maximum(value, 0) if name.endswith("running_var") else value  # after noise, or an attack
                 weights[name] = mx.array(value).astype(weights[name].dtype)
             masters, training, metrics = self._optimized(before, changes, number)
