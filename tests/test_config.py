@@ -104,7 +104,12 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [("task = “t:t”", "line 1"), ('task = "t:t"'.encode("utf-16"), "save it as UTF-8"), ("", "names no task")],
+    [
+        ("task = “t:t”", "line 1.* LEFT DOUBLE QUOTATION MARK"),
+        ('seed = 1\r\ntask =\u00a0"t:t"', "line 2.* NO-BREAK SPACE"),
+        ('task = "t:t"'.encode("utf-16"), "save it as UTF-8"),
+        ("", "names no task"),
+    ],
 )
 def test_an_unreadable_file_says_why(tmp_path, content, message):
     with pytest.raises(FedmlxError, match=message):

@@ -1,8 +1,12 @@
 """From a TOML file, `--set` flags or a dict to a checked `Config`."""
 
 import os
+import re
 import tomllib
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from decimal import Decimal
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -14,6 +18,7 @@ from msgspec.structs import fields, replace
 from fedmlx.config import optimizers, rules
 from fedmlx.config.tables import Client, Config, Rounds, Stepping, Table
 from fedmlx.errors import FedmlxError, suggest
+from fedmlx.values import DEEPEST, plain, too_deep
 
 FILE = "fedmlx.toml"
 _PATHS = {
@@ -28,6 +33,8 @@ SETTABLE = [
     *(f"rounds.{key}" for key in Rounds.__struct_fields__),
 ]
 _LARGEST_FILE = 2**20
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*"|'[^'\n]*+')[ \t]*+"""
+_DEEP_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}\.){{{DEEPEST}}}", re.MULTILINE)
 _DEFAULT_OPTIMIZER = {"server": "adam", "client": "sgd"}
 
 T = TypeVar("T", bound=Table)
@@ -39,14 +46,14 @@ def load(folder: Path, overrides: Iterable[str] = ()) -> Config:
     try:
         if path.stat().st_size > _LARGEST_FILE:
             raise FedmlxError(f"{path} is larger than 1 MB, which no configuration needs")
-        raw = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        raw = _toml(path.read_text(encoding="utf-8-sig"), str(path))
     except (FileNotFoundError, NotADirectoryError):
         raise FedmlxError(f"there is no {path}; name a federation's folder, or make one with `fedmlx init`") from None
     except OSError as error:
         raise FedmlxError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise FedmlxError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
+    except ValueError as error:
         raise FedmlxError(f"{path} is not valid TOML: {error}") from None
     _override(raw, overrides)
     config = parse(raw, folder)
@@ -55,9 +62,25 @@ def load(folder: Path, overrides: Iterable[str] = ()) -> Config:
     return config
 
 
+def _toml(text: str, source: str) -> dict[str, Any]:
+    """Raises ValueError for what is not TOML."""
+    if _DEEP_KEY.search(text):  # tomllib takes memory by the square of a key's parts: gigabytes for a line of 50 KB
+        raise too_deep(source)
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise too_deep(source) from None
+    except tomllib.TOMLDecodeError as error:
+        if place := re.search(r"line (\d+), column (\d+)\)$", str(error)):
+            sign = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+            if not sign.isascii() and (name := unicodedata.name(sign, "")):  # as a word processor leaves, unseen
+                raise ValueError(f"{error}, where a {name} stands; retype it") from None
+        raise
+
+
 def parse(raw: Mapping[str, Any], folder: Path = Path()) -> Config:
     """Check a dict that is shaped like the file. Paths in it are taken from `folder`."""
-    raw = {key: dict(value) if isinstance(value, Mapping) else value for key, value in raw.items()}
+    raw = {section: _copied(section, table) for section, table in raw.items()}
     for section, keys in _PATHS.items():
         raw[section] = _with_paths(_table(raw, section), keys, folder)
     broker = _table(raw, "broker")
@@ -73,6 +96,16 @@ def parse(raw: Mapping[str, Any], folder: Path = Path()) -> Config:
     return config
 
 
+def _copied(section: str, table: Any) -> Any:
+    """With plain values throughout, except for loaded data."""
+    if not isinstance(table, Mapping) or callable(table):
+        return plain(table, section)
+    return {
+        plain(key, section): value if (section, key) == ("evaluation", "data") else plain(value, f"{section}.{key}")
+        for key, value in table.items()
+    }
+
+
 def _table(raw: dict[str, Any], section: str) -> dict[str, Any]:
     table = raw.setdefault(section, {})
     if not isinstance(table, dict):
@@ -85,9 +118,11 @@ def _with_paths(table: Mapping[str, Any], keys: tuple[str, ...], folder: Path) -
 
 
 def _anchored(value: Any, folder: Path) -> Any:
+    expanded = os.path.expanduser  # Path's raises for a name like ~old.csv
     if isinstance(value, list) and all(isinstance(item, str | os.PathLike) for item in value):
-        return [_anchored(item, folder) for item in value]
-    return str(folder / Path(value).expanduser()) if isinstance(value, str | os.PathLike) else value
+        # From Python these may be loaded texts, which must not be tidied as if they were paths.
+        return [expanded(item) if folder == Path() else _anchored(item, folder) for item in value]
+    return str(folder / expanded(value)) if isinstance(value, str | os.PathLike) else value
 
 
 def assigned(overrides: Iterable[str], flag: str = "--set ") -> dict[str, Any]:
@@ -98,8 +133,8 @@ def assigned(overrides: Iterable[str], flag: str = "--set ") -> dict[str, Any]:
         if not equals or not all(key.split(".")):
             raise FedmlxError(f"{flag}{override} is not of the form section.key=value, as in {flag}rounds.total=5")
         try:
-            settings[key] = tomllib.loads(f"value = {text}")["value"]
-        except tomllib.TOMLDecodeError:
+            settings[key] = plain(_toml(f"value = {text}", flag + key)["value"], flag + key)
+        except ValueError:
             settings[key] = text
     return settings
 
@@ -164,7 +199,7 @@ def _gather_options(table: dict[str, Any], side: str, buffered: bool) -> None:
     table |= defaults | table
     table["options"] = {key: _value(table.pop(key), kinds[key], f"{side}.{key}") for key in kinds if key in table}
     schedule = table.get("schedule", [])
-    phases = schedule if isinstance(schedule, list) else [schedule]
+    phases = schedule if isinstance(schedule, list | tuple) else [schedule]
     table["schedule"] = [{"kind": phase} if isinstance(phase, str) else phase for phase in phases]
 
 
@@ -193,10 +228,14 @@ def _value(value: Any, kind: Any, key: str) -> Any:
             return [_value(item, kind.__args__[0], f"{key}[{i}]") for i, item in enumerate(value)]
         if isinstance(info, types.TupleType) and len(value) == len(info.item_types):
             return [_value(item, kind.__args__[i], f"{key}[{i}]") for i, item in enumerate(value)]
-    try:
-        return msgspec.convert(value, kind)
-    except msgspec.ValidationError:
-        raise FedmlxError(f"{key} is {_shown(value)}; it must be {_wanted(info)}") from None
+    forms = [value]
+    if isinstance(value, float | Decimal):  # a sweep gives 10.0 for a count, and TOML reads 1e3 as a float too
+        number = float(value)
+        forms += [number, int(number)] if number.is_integer() and abs(number) < 2**53 else [number]
+    for form in forms:
+        with suppress(msgspec.ValidationError):
+            return msgspec.convert(form, kind)
+    raise FedmlxError(f"{key} is {_shown(value)}; it must be {_wanted(info)}")
 
 
 def _shown(value: object) -> str:

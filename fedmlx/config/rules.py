@@ -49,10 +49,14 @@ def check(config: Config) -> None:
         config.model.init == "own" or config.model.weights is None,
         "model.init and model.weights both choose the starting weights; keep one",
     )
-    try:
-        msgspec.json.encode(config.options)
-    except TypeError as error:
-        raise FedmlxError(f"[options] travels to every client, so it must hold plain values: {error}") from None
+    for key, value in config.options.items():
+        try:
+            msgspec.json.encode({key: value})  # as they are stored
+            msgspec.msgpack.decode(msgspec.msgpack.encode({key: value}))  # and sent
+        except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
+            raise FedmlxError(
+                f"[options] travels to every client, so it must hold plain values: {error}. Change {key!r}"
+            ) from None
     _require(
         config.on_round is None or callable(config.on_round) or ":" in str(config.on_round),
         f'on_round is {config.on_round!r}; it must name a function, like "task:log_round"',

@@ -74,4 +74,4 @@ def _check(schema: Schema) -> None:
 
 
 def _is_size(value: object) -> bool:
-    return isinstance(value, int | np.integer) and int(value) >= 1
+    return isinstance(value, int) and value >= 1
