@@ -6,13 +6,33 @@ from collections.abc import Mapping
 
 from fedmlx.errors import FedmlxError
 
-_NAME = re.compile(r"\w([\w .@-]{0,62}[\w-])?")
+_JOINERS = "\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}"  # Persian, Sinhala and others spell with them
+# Signs that belong to a word in Catalan, French, Hebrew, Japanese and Tibetan.
+_IN_WORDS = (
+    "\N{MIDDLE DOT}\N{RIGHT SINGLE QUOTATION MARK}\N{HEBREW PUNCTUATION GERESH}\N{HEBREW PUNCTUATION GERSHAYIM}"
+    "\N{HEBREW PUNCTUATION MAQAF}\N{KATAKANA MIDDLE DOT}\N{TIBETAN MARK INTERSYLLABIC TSHEG}"
+)
+_UNSEEN = re.compile(f"[{_JOINERS}\u034f\u17b4\u17b5\u180b-\u180f\ufe00-\ufe0f\U000e0100-\U000e01ef]")
+# Over the kinds that `_kind` gives. What cannot be seen never follows ASCII, where it could only imitate another name.
+_LETTER = "(?:a(?:m{1,8}s?|s)?|l(?:u?m){0,8}u?s?)"
+_NAME = re.compile(rf"{_LETTER}(?:[ .@-]*{_LETTER})*(?:[ .@-]*-)?")
+
+
+def _kind(character: str) -> str:
+    """An ASCII or other letter or digit (a, l), a mark such as a vowel sign (m), a sign (s), or one unseen (u)."""
+    if character.isalnum() or character == "_":
+        return "a" if character.isascii() else "l"
+    if _UNSEEN.match(character):
+        return "u"
+    if unicodedata.category(character) in ("Mn", "Mc"):
+        return "m"
+    return "s" if character in _IN_WORDS else character
 
 
 def client_name(name: str) -> str:
     """`name` in its one normal form, which is safe as a file name and in a terminal."""
     name = unicodedata.normalize("NFC", name)
-    if not _NAME.fullmatch(name):
+    if len(name) > 64 or not _NAME.fullmatch("".join(map(_kind, name))):
         raise FedmlxError(
             f"{name[:80]!r} cannot name a client; use up to 64 letters, digits, spaces and . _ - @, "
             "starting and ending with a letter or digit"
@@ -22,7 +42,7 @@ def client_name(name: str) -> str:
 
 def printable(text: str, limit: int = 500) -> str:
     """One line of at most `limit` characters that cannot steer a terminal or forge a log entry."""
-    line = "".join(character if character.isprintable() else " " for character in text[: limit + 1])
+    line = "".join(sign if sign.isprintable() or sign in _JOINERS else " " for sign in text[: limit + 1])
     return line if len(line) <= limit else line[: limit - 1] + "…"
 
 

@@ -12,6 +12,7 @@ from fedmlx.errors import FedmlxError
 from fedmlx.learning import data as datasets
 from fedmlx.learning import readers, splits
 from fedmlx.task import Task
+from fedmlx.text import client_name
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,16 @@ class Rows:
 
     def taken(self) -> Any:
         return datasets.take(self.data, self.rows)
+
+
+def by_name(shards: Mapping[Any, Any]) -> dict[str, Any]:
+    """Under their clients' names, for which two keys such as 1 and "1", or two spellings of an accent, may stand."""
+    keys: dict[str, Any] = {}
+    for key in shards:
+        if (name := client_name(str(key))) in keys:
+            raise FedmlxError(f"the shards {keys[name]!a} and {key!a} both name the client {name}; rename one")
+        keys[name] = key
+    return {name: shards[key] for name, key in keys.items()}
 
 
 def from_config(task: Task, config: Config) -> Mapping[str, Any]:
