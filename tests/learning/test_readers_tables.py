@@ -1,3 +1,5 @@
+import csv
+
 import numpy as np
 import pytest
 
@@ -171,3 +173,29 @@ def test_a_path_that_holds_no_data_is_refused(saved, tmp_path):
     for name, message in {"gone.csv": "does not exist", "folder.csv": "is a folder", "a.xlsx": "not of a type"}.items():
         with pytest.raises(FedmlxError, match=message):
             read(tmp_path / name, PETS)
+
+
+@pytest.mark.parametrize("row", [0, 1])
+def test_a_cell_may_be_of_any_length_and_the_limit_of_other_programs_stays(saved, row):
+    notes, limit = ["short", "short"], csv.field_size_limit()
+    notes[row] = "seen; well,\n" * 25_000 + "end"
+    path = saved(f'note,{HEADER}"{notes[0]}",3,1.5,dog\n"{notes[1]}",4,2.5,cat\n')
+    assert [array.tolist() for array in read(path, PETS)] == [[[3, 1.5], [4, 2.5]], [1, 0]]
+    assert column(path, PETS, "note") == notes and csv.field_size_limit() == limit
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", HEADER + "3,{},dog".format("1" * 200_000), "line 2, column 'body mass'.* too large"),
+        ("a.csv", HEADER + "3,1,{}".format("x" * 200_000), "line 2, column 'kind'.* is not a class"),
+        ("a.csv", HEADER + '3,1,"dog\n' + "3,1,dog\n" * 25_000, "line 2: .* a quote that is not closed"),
+        ("a.jsonl", '{"age": ' + "[" * 100_000, "line 1 is not JSON"),
+        ("a.jsonl", '{"body mass": 1, "kind": "dog", "age": ' + "[" * 400 + "]" * 400 + "}", "line 1, column 'age'"),
+    ],
+    ids=["number", "label", "open quote", "endless lists", "deep lists"],
+)
+def test_a_huge_cell_that_is_wrong_gets_a_short_message(saved, name, content, message):
+    with pytest.raises(FedmlxError, match=message) as raised:
+        read(saved(content, name), PETS)
+    assert len(str(raised.value)) < 500

@@ -2,8 +2,10 @@
 
 import csv
 import re
+import sys
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from fedmlx.task import Schema
 
 _HEADER_WITHIN = 50
 _TOTAL = re.compile(r"((grand )?totals?|sum|average|mean):?")
+_LIMIT_LIFTED = threading.Lock()
 
 
 def read(path: Path, schema: Schema) -> tuple[np.ndarray, ...]:
@@ -27,6 +30,18 @@ def column(path: Path, schema: Schema, name: str) -> list[str]:
     return [text.strip() for text in _table(path, schema, name).texts(name)]
 
 
+@contextmanager
+def _cells_of_any_size() -> Iterator[None]:
+    """The csv module refuses a cell above 128 KB, by a limit that the whole process shares."""
+    with _LIMIT_LIFTED:
+        limit = csv.field_size_limit(sys.maxsize)
+        try:
+            yield
+        finally:
+            csv.field_size_limit(limit)
+
+
+@_cells_of_any_size()
 def _table(path: Path, schema: Schema, *more: str) -> Table:
     text = content(path)
     wanted = declared(schema)
