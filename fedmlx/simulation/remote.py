@@ -8,6 +8,8 @@ import cloudpickle
 from fedmlx.learning import thread
 from fedmlx.learning.learner import Learner, Product, Work
 
+ADVICE = "It may have run out of memory, or crashed in the task; with no workers, the simulation shows which"
+
 _learners: dict[str, Learner] = {}  # in a worker: one model and compiled step, for the simulation that it is serving
 
 

@@ -41,7 +41,8 @@ async def test_any_executor_gives_the_same_bits_with_personal_layers_faults_and_
 def test_workers_and_a_dask_cluster_that_lacks_the_task_give_the_same_bits(tmp_path, processes):
     templates.write("digits", tmp_path / "federation")
     port, quiet = free_port(), ["--host=127.0.0.1", "--no-dashboard", "--dashboard-address=127.0.0.1:0"]
-    processes.spawn([sys.executable, "-m", "distributed.cli.dask_scheduler", f"--port={port}", *quiet])
+    no_fedmlx = "import sys; sys.modules['fedmlx'] = None; from distributed.cli.dask_scheduler import main; main()"
+    processes.spawn([sys.executable, "-c", no_fedmlx, f"--port={port}", *quiet])
     for _ in range(2):
         processes.spawn(
             [sys.executable, "-m", "distributed.cli.dask_worker", f"127.0.0.1:{port}", "--no-nanny", *quiet]
