@@ -2,6 +2,8 @@
 # The dashboard is at http://127.0.0.1:8470, and its password is
 # `docker compose exec coordinator cat /srv/state/dashboard.token`.
 # Containers cannot reach Metal: docs/deployment.md shows how Macs join this federation natively.
+# `restart: on-failure` would not bring a container back when Docker restarts. `unless-stopped` does, but it also
+# restarts one that has finished, so the coordinator and the clients --stay.
 
 x-fedmlx: &fedmlx
   build:
@@ -18,13 +20,13 @@ x-client: &client
   depends_on:
     setup:
       condition: service_completed_successfully
-  restart: on-failure
+  restart: unless-stopped
   command:
     - sh
     - -c
     - >-
       exec fedmlx client --invite "$$(cat /srv/invite/code)" --task task:task
-      --data "data/$$SITE.csv" --name "$$SITE" --home "/srv/homes/$$SITE"
+      --data "data/$$SITE.csv" --name "$$SITE" --home "/srv/homes/$$SITE" --stay
 
 x-federation: &federation
   - ./coordinator/fedmlx.toml:/srv/federation/fedmlx.toml:ro
@@ -86,7 +88,7 @@ services:
     depends_on:
       setup:
         condition: service_completed_successfully
-    restart: on-failure
+    restart: unless-stopped
 
   campus:
     <<: *client

@@ -8,6 +8,8 @@ if [ ! -s hashed ]; then
     od -An -N24 -tx1 /dev/urandom | tr -d ' \n' >password
     printf 'fedmlx:%s\n' "$(cat password)" >hashing
     mosquitto_passwd -U hashing
-    chmod 644 hashing # Mosquitto reads it as a user of its own
     mv hashing hashed
 fi
+# Mosquitto reads it as a user of its own, and warns unless it is that user's and closed to others.
+chown mosquitto:mosquitto hashed
+chmod 600 hashed
