@@ -10,9 +10,12 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from fedmlx import Agent, Coordinator, FedmlxError, Schema, parameters
+from fedmlx import Agent, Coordinator, FedmlxError, Schema, parameters, simulate
 from fedmlx.config import load, parse
 from fedmlx.config.parsing import assigned
+from fedmlx.coordinator import exports
+from fedmlx.coordinator.folder import StateFolder
+from fedmlx.coordinator.store import open_store
 from tests.support import linear
 
 WRITTEN = {
@@ -103,6 +106,20 @@ async def test_a_coordinator_and_an_agent_take_numpy_arguments(tmp_path):
     assert seen == [{"widths": [8, 4], "rate": 0.5}] * 2
     weights = linear.vector(parameters(tmp_path / "state", np.int64(1)))
     np.testing.assert_allclose(weights, linear.START + linear.change(linear.START, "a"), atol=1e-5)
+
+
+async def test_an_export_builds_the_task_with_options_that_json_cannot_hold(tmp_path):
+    config = linear.config(1, task=f"{__name__}:bounded", options={"bound": np.inf})
+    await simulate(bounded, linear.SHARDS, config, state=tmp_path)
+    async with open_store(StateFolder(tmp_path)) as store:
+        await exports.write(store, parse(config), Path(), tmp_path / "model.npz", None, None)
+    expected = linear.FEDAVG["after_each_round"][0]
+    np.testing.assert_allclose(linear.vector(np.load(tmp_path / "model.npz")), expected, atol=1e-6)
+
+
+def bounded(options):
+    assert options["bound"] > 1e300
+    return linear.task
 
 
 def test_a_schema_takes_its_columns_and_classes_from_arrays(tmp_path):

@@ -68,7 +68,7 @@ def when_training(scheduler, times):
             if self.count >= times:
                 event.set()
 
-    event = threading.Event()
+    event = asyncio.Event()
     scheduler.add_plugin(Counter())
     return event
 
@@ -91,7 +91,7 @@ async def test_the_wait_for_workers_has_an_end(dask_rig):
 async def test_a_run_outlives_the_only_worker_that_held_its_task(dask_rig):
     first, busy = await dask_rig.worker(), when_training(dask_rig.scheduler, 3)
     running = dask_rig.simulate(total=5)
-    await until(busy.is_set)
+    await busy.wait()
     await first.close()
     assert not running.done()
     await dask_rig.worker()
@@ -102,7 +102,7 @@ async def test_a_run_outlives_the_only_worker_that_held_its_task(dask_rig):
 async def test_a_lost_scheduler_is_named_and_the_run_resumes(dask_rig, tmp_path, monkeypatch, how):
     await dask_rig.worker()
     busy, running = when_training(dask_rig.scheduler, 5), dask_rig.simulate(total=5, state=tmp_path)
-    await until(busy.is_set)
+    await busy.wait()
     if how == "closes":
         await dask_rig.scheduler.close()
     else:
@@ -139,11 +139,12 @@ async def test_an_error_in_the_task_comes_back_as_it_is_and_a_missing_package_by
 async def test_a_job_that_takes_its_workers_down_is_given_up(dask_rig):
     dask_rig.scheduler.allowed_failures = 0
     worker = await dask_rig.worker()
-    worker.status = type(worker.status).paused  # so that it is given jobs, and finishes none
-    worker.state.running = False
+    over = threading.Event()
+    worker.executor.submit(over.wait, 60)  # so that it is given jobs, and finishes none
     busy, running = when_training(dask_rig.scheduler, 1), dask_rig.simulate()
-    await until(busy.is_set)
+    await busy.wait()
     await dask_rig.scheduler.remove_worker(worker.address, stimulus_id="crash")
+    over.set()
     with pytest.raises(FedmlxError, match="a worker died while a client trained"):
         await running
 
