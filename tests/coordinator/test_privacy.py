@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import random
 from collections import Counter
 
 import mlx.core as mx
@@ -18,12 +19,12 @@ from fedmlx.client.home import Home
 from fedmlx.client.outbox import Answer, Outbox
 from fedmlx.concurrency import stop
 from fedmlx.config import parse
-from fedmlx.coordinator import reports, versions
+from fedmlx.coordinator import draws, reports, versions
 from fedmlx.coordinator.folder import StateFolder
 from fedmlx.coordinator.store import open_store
 from fedmlx.learning import accounting, noise
 from fedmlx.protocol import envelope
-from fedmlx.protocol.messages import KINDS, Failure, Heartbeat, Update
+from fedmlx.protocol.messages import KINDS, Failure, Heartbeat, Secrecy, Update
 from tests.support import linear, scripted
 from tests.support.rig import query, rig, until, virtual
 
@@ -66,6 +67,24 @@ async def test_the_noise_has_the_stated_deviation_and_owes_nothing_to_the_seed(w
     assert one.std() == pytest.approx(deviation, rel=0.025)
     assert stats.kstest(one / deviation, "norm").pvalue > 1e-9
     assert abs(np.corrcoef(one, two)[0, 1]) < 0.035 and abs(np.corrcoef(one[1:20_001], one[-20_000:])[0, 1]) < 0.05
+
+
+def test_every_part_of_a_large_tensor_gets_noise_of_its_own():
+    noise.add(values := np.zeros((3, 100_001), np.float32), 2.0)
+    assert values.all() and values.std(axis=1) == pytest.approx([2] * 3, rel=0.015)
+    assert len(np.unique(values)) > 0.98 * values.size
+
+
+def test_no_seed_that_a_task_sets_decides_the_noise_or_the_draw():
+    def seeded():
+        for generator in (random, np.random, mx.random):
+            generator.seed(0)
+        noise.add(values := np.zeros(8), 1.0)
+        return [values.tolist(), *(draws.draw(config, names, 100, draws.Usage(), 1, 0) for config in configs)]
+
+    names = set(map(str, range(200)))
+    configs = [parse({"privacy": PLAIN | more, "rounds": {"min_clients": 1}}) for more in ({}, {"sample_rate": 0.5})]
+    assert all(first != second for first, second in zip(seeded(), seeded(), strict=True))
 
 
 @pytest.mark.parametrize(
@@ -189,6 +208,19 @@ async def test_a_secret_draw_is_poisson_and_even_an_empty_round_is_released_and_
     assert epsilons(history)[-1] < exact_epsilon(4, 60) / 5
 
 
+async def test_under_a_secret_draw_a_client_remembers_nothing_of_its_earlier_rounds():
+    def train(model, data, context):
+        remembered.append(len(context.state))
+        context.state["drawn"] = mx.ones(1)
+
+    privacy = PLAIN | {"noise_multiplier": 4, "sample_rate": 0.999}
+    config, remembered = linear.config(5, rounds={"min_clients": 1}, privacy=privacy), []
+    await simulate(Task(linear.model, train=train), {"a": [0]}, config)
+    assert len(remembered) >= 2 and not any(remembered)
+    with pytest.raises(FedmlxError, match="personal layers remember who was drawn"):
+        await simulate(Task(linear.model, linear.loss, personal="bias"), linear.SHARDS, config)
+
+
 def test_a_multiplier_is_derived_for_a_secret_draw():
     multiplier = accounting.noise_multiplier(2, 1e-5, 100, 0.1)
     assert 1.99 < accounting.epsilon({accounting.Mechanism(multiplier, 0.1): 100}, 1e-5) <= 2
@@ -217,6 +249,13 @@ async def test_with_noise_at_clients_an_update_that_was_never_used_is_spent_too(
         ({"privacy": PLAIN | {"sigma": 1}}, "privacy.sigma is not a setting"),
         ({"privacy": PLAIN | {"sample_rate": 0.1}}, "void .* rounds.min_clients = 1"),
         ({"privacy": PLAIN | {"sample_rate": 0.1, "noise": "client"}}, "void .* secret draw"),
+        (
+            {"privacy": PLAIN | {"sample_rate": 0.1}, "rounds": {"min_clients": 1}, "client": {"keep_optimizer": True}},
+            "void .* client.keep_optimizer",
+        ),
+        ({"aggregation": {"max_examples": 5}}, "void .* aggregation.max_examples"),
+        ({"aggregation": {"clip_norm": 5}}, "void .* aggregation.clip_norm"),
+        ({"evaluation": {"best": "min:train_loss"}}, "void .* evaluation.best"),
         ({"aggregation": {"mode": "buffered"}}, "void .* buffered"),
         ({"aggregation": {"rule": "median"}, "rounds": {"min_clients": 3}}, "void .* aggregation.rule"),
         ({"aggregation": {"rule": "task:rule"}}, "void .* aggregation.rule"),
@@ -249,6 +288,25 @@ async def test_no_assignment_lowers_a_clients_floor(tmp_path, assigned):
         result = await fleet.run.result()
     assert scripted.vector(result.model).std() == pytest.approx(1, rel=0.025)
     assert abs(scripted.vector(result.model).mean()) < 0.05 and result.history[0]["clients"][0]["examples"] is None
+
+
+def test_a_floor_never_loosens_what_is_assigned():
+    assert Floor(0.5, 2).raised(Secrecy(1, 3, stateless=True)) == Secrecy(1, 3, stateless=True)
+
+
+@pytest.mark.parametrize("asked", ["statistics", "validation"])
+@virtual
+async def test_a_client_with_a_floor_gives_a_coordinator_that_asks_no_exact_figure(tmp_path, asked):
+    sums = {"statistics": lambda data: {"rows": len(data[0])}, "prepare": lambda *_: None}
+    task = Task(linear.model, linear.loss, **(sums if asked == "statistics" else {}))
+    config = linear.config(1, rounds={"min_clients": 1}, evaluation={"validation": 0.5 * (asked == "validation")})
+    async with rig(tmp_path, config, task) as fleet:
+        await fleet.agent("a", floor=Floor(1, 1))
+        await until(lambda: query(fleet.state, "SELECT 1 FROM assignments WHERE verdict IS NOT NULL"))
+        identity = fleet.run.store.folder.identity
+    sent = [envelope.unseal(p, identity).message() for _, p in fleet.broker.traffic if p[1] == KINDS[Update]]
+    assert {(update.validation_examples, len(update.validation)) for update in sent} <= {(0, 0)}
+    assert bool(sent) == (asked == "validation")
 
 
 @virtual

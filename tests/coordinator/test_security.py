@@ -18,7 +18,7 @@ from fedmlx.coordinator import membership
 from fedmlx.protocol import abilities, envelope, packets
 from fedmlx.protocol.blobs import Source
 from fedmlx.protocol.keys import Identity, PublicKeys
-from fedmlx.protocol.messages import KINDS, Assignment, Orders, Release, Update, Want
+from fedmlx.protocol.messages import KINDS, Assignment, Orders, Release, Update, Want, Welcome
 from tests.support import linear
 from tests.support.rig import Puppet, query, rig, tensors, until, virtual
 
@@ -115,6 +115,38 @@ async def test_old_heartbeats_do_not_keep_a_client_online(tmp_path):
 
 
 @virtual
+async def test_a_whole_session_that_is_played_again_brings_nobody_online_before_or_after_a_restart(tmp_path):
+    async def online_after_a_replay():
+        await asyncio.sleep(1)  # or a new coordinator is not yet listening
+        for packet in said:
+            fleet.broker.inject(fleet.topics.coordinator, packet)
+        await asyncio.sleep(1.5)
+        return json.loads((fleet.state / "status.json").read_text())["clients"]["p"]["online"]
+
+    async with rig(tmp_path) as fleet:
+        async with fleet.coordinator(linear.config()):
+            await fleet.puppet("p")
+            said = [packet for topic, packet in fleet.broker.traffic if topic == fleet.topics.coordinator]
+            assert await online_after_a_replay()  # from the first time
+            await asyncio.sleep(60)
+            assert not await online_after_a_replay()
+        async with fleet.coordinator(linear.config()):
+            assert not await online_after_a_replay()
+
+
+@virtual
+async def test_an_agent_believes_orders_once_and_nothing_that_was_said_to_an_earlier_process(tmp_path):
+    async with rig(tmp_path, linear.config(rounds={"min_clients": 1})) as fleet:
+        puppet = await fleet.puppet("p", invite := await fleet.invite())
+        await puppet.assignment()
+        heard = {packet[1]: packet for topic, packet in fleet.broker.traffic if topic != fleet.topics.coordinator}
+    welcome, orders = heard[KINDS[Welcome]], heard[KINDS[Orders]]
+    assert puppet.session.open(orders) is None
+    restarted = Session(puppet.session.identity, "p", invite)
+    assert restarted.open(welcome) is None and restarted.open(orders) is None
+
+
+@virtual
 async def test_an_old_run_over_does_not_stop_an_agent(tmp_path):
     async with rig(tmp_path) as fleet:
         async with fleet.coordinator(linear.config(1, rounds={"min_clients": 1})):
@@ -196,13 +228,28 @@ async def test_invites_hold_to_their_uses_their_time_and_unique_names(tmp_path, 
 
 
 @virtual
-async def test_a_join_proof_is_of_no_use_with_other_keys(tmp_path):
+async def test_a_join_proof_is_of_no_use_with_other_keys_or_another_name(tmp_path):
     async with rig(tmp_path, linear.config()) as fleet:
         invite = await fleet.invite(uses=2)
         owner, thief = Puppet(fleet, "p", invite), Puppet(fleet, "p", invite)
         thief.session.hello = replace(thief.session.hello, proof=owner.session.hello.proof)
         with pytest.raises(FedmlxError, match="not one of this federation's"):
             await thief.join()
+        owner.session.hello = replace(owner.session.hello, name="another name")
+        with pytest.raises(FedmlxError, match="not one of this federation's"):
+            await owner.join()
+
+
+@pytest.mark.parametrize("lie", ["keys", "address"])
+@virtual
+async def test_an_invite_lets_nobody_join_with_keys_or_an_address_that_are_not_their_own(tmp_path, lie):
+    async with rig(tmp_path, linear.config()) as fleet:
+        puppet, stranger = Puppet(fleet, "p", await fleet.invite()), Identity()
+        own = puppet.session.identity
+        sender = Impostor().posing_as(own.public) if lie == "keys" else Impostor(own.secret).posing_as(stranger.public)
+        fleet.broker.inject(fleet.topics.coordinator, repacked(puppet, puppet.session.hello, sender))
+        assert await fleet.refusals() == [("", "a malformed or forged request to join", 1)]
+        assert not query(fleet.state, "SELECT name FROM clients")
 
 
 @virtual

@@ -1,5 +1,6 @@
 import asyncio
 import socket
+from contextlib import suppress
 
 import aiomqtt
 import pytest
@@ -75,8 +76,11 @@ async def test_a_silent_client_is_evicted():
 )
 async def test_junk_costs_only_its_own_connection(junk, caplog):
     async with embedded_broker(LOOPBACK, "u", "p", 1024) as port, client(port) as honest:
-        _, writer = await asyncio.open_connection("127.0.0.1", port)
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
         writer.write(junk)
+        writer.write_eof()
+        with suppress(ConnectionError):
+            await reader.read()  # until the broker has dealt with it, and hung up
         writer.close()
         await honest.subscribe("t")
         await honest.publish("t", b"still here")
@@ -85,11 +89,12 @@ async def test_junk_costs_only_its_own_connection(junk, caplog):
 
 
 async def test_an_oversized_packet_is_refused_from_its_header():
-    async with embedded_broker(LOOPBACK, "u", "p", 1024) as port, client(port) as watcher:
+    # With the usual silence, a broker that waited for the rest would evict the sender too, only later.
+    async with embedded_broker(LOOPBACK, "u", "p", 1024, silence=3600) as port, client(port) as watcher:
         await watcher.subscribe("wills")
         with await sleeper(port) as connection:
             connection.send(b"\x30\xff\xff\xff\x7f" + field(b"t"))  # 256 MB to follow
-            assert (await anext(watcher.messages)).payload == b"evicted"
+            assert (await asyncio.wait_for(anext(watcher.messages), 30)).payload == b"evicted"
 
 
 async def test_nothing_is_retained():
