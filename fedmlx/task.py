@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fedmlx.errors import FedmlxError
+from fedmlx.values import plain
 
 if TYPE_CHECKING:
     import mlx.core as mx
@@ -35,6 +36,10 @@ class Schema:
     classes: Sequence[str | int | bool] = ()
     image: tuple[int, int, int] | None = None
     sequence: int | None = None
+
+    def __post_init__(self) -> None:
+        for entry in fields(self):  # as from np.unique, or a data frame's columns
+            object.__setattr__(self, entry.name, plain(getattr(self, entry.name), f"Schema's {entry.name}"))
 
     def read(self, path: str | Path) -> tuple[np.ndarray, ...]:
         """The arrays that the default loader makes of a file or folder, for a script or a task's own `load`."""

@@ -20,7 +20,10 @@ def print_table(rows: Sequence[Sequence[object]]) -> None:
 
 
 def _width(text: str) -> int:
-    return len(text) if text.isascii() else sum(1 + (unicodedata.east_asian_width(sign) in "WF") for sign in text)
+    if text.isascii():
+        return len(text)
+    spacing = (sign for sign in text if unicodedata.category(sign) not in ("Mn", "Cf"))  # marks and joiners take none
+    return sum(1 + (unicodedata.east_asian_width(sign) in "WF") for sign in spacing)
 
 
 def print_csv(rows: Sequence[Sequence[str | float | None]]) -> None:

@@ -21,6 +21,7 @@ from fedmlx.protocol.invites import BrokerAccess, Invite
 from fedmlx.task import TaskSource
 from fedmlx.transport.mqtt import MqttLink
 from fedmlx.transport.route import Route
+from fedmlx.values import plain
 
 log = logging.getLogger(__name__)
 
@@ -71,9 +72,9 @@ class Agent(Service):
         proxy: str | None = None,
     ) -> None:
         self._route = Route.checked(cert_file, key_file, proxy)
-        self._floor = Floor(noise_multiplier, clip_norm, max_updates)
+        self._floor = Floor(*plain((noise_multiplier, clip_norm, max_updates), "a setting of the agent"))
         self._task, self._data, self._name, self._stay = task, data, name, stay
-        self._conditions = Conditions(mains_only, hours, max_memory)
+        self._conditions = Conditions(mains_only, hours, plain(max_memory, "max_memory"))
         self._invite = None if invite is None else Invite.decode(invite)
         self._home = Home.default(self._invite, name) if home is None else Home(Path(home))
         self._output = None if output is None else Path(output)

@@ -20,6 +20,7 @@ from fedmlx.learning import data, export, tensors
 from fedmlx.learning.server import GlobalModel
 from fedmlx.learning.thread import compute
 from fedmlx.task import configured, lookup
+from fedmlx.values import plain
 
 
 async def write(
@@ -33,7 +34,9 @@ async def write(
         ]
     await asyncio.to_thread(version.check, store.folder)
     config = replace(config, seed=run["seed"], model=replace(config.model, personal=personal))
-    task = await compute(lambda: configured(lookup(run["task"] or str(config.task), code), run["options"]))
+    # They are stored as JSON, which has no inf and no dates, so the file's serve if they are the same.
+    options = config.options if to_json(config.options) == to_json(run["options"]) else run["options"]
+    task = await compute(lambda: configured(lookup(run["task"] or str(config.task), code), options))
     export.check(out, task)
     model = await compute(GlobalModel, task, config)
     await ledger.resume(store, model)
@@ -63,7 +66,7 @@ def parameters(
 
     async def choose() -> versions.Version:
         async with open_store(folder) as store, store.reading() as db:
-            return await versions.choose(db, round)
+            return await versions.choose(db, plain(round, "round"))
 
     with ThreadPoolExecutor(1) as thread:  # the caller's thread may be running a loop, as a notebook's is
         version = thread.submit(asyncio.run, choose()).result()

@@ -71,6 +71,7 @@ def _content(key: str, path: str | None) -> str | None:
 async def invite(store: Store, access: BrokerAccess, uses: int, seconds: float) -> Invite:
     if not (1 <= uses <= 10**9 and seconds > 0):
         raise FedmlxError("an invite needs from 1 to 1,000,000,000 uses, and a time to expire in that is above 0")
+    uses, seconds = int(uses), float(seconds)  # SQLite would store a NumPy scalar as bytes
     secret, now = os.urandom(24), time.time()
     async with store.writing() as db:
         await db.run(

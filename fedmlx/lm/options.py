@@ -68,7 +68,7 @@ def of_adapter(folder: Path) -> dict[str, Any]:
         table["keys"] = config["lora_parameters"].get("keys")
         table = {key: value for key, value in table.items() if value is not None}
         parse({"model": "any"} | table)
-    except (FedmlxError, OSError, KeyError, TypeError, ValueError, msgspec.DecodeError) as error:
+    except (FedmlxError, OSError, KeyError, TypeError, ValueError, RecursionError, msgspec.DecodeError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise FedmlxError(f"cannot start from {path}: {cause}") from None
     return table

@@ -27,12 +27,11 @@ from fedmlx.coordinator.folder import StateFolder
 from fedmlx.errors import FedmlxError, listing
 from fedmlx.learning.thread import compute, settle
 from fedmlx.protocol.invites import BrokerAccess
-from fedmlx.simulation import attacks, faults, shards
+from fedmlx.simulation import attacks, executors, faults, shards
 from fedmlx.simulation.clock import VirtualLoop
 from fedmlx.simulation.lines import Network
 from fedmlx.simulation.training import SimulatedTraining, Workshop
 from fedmlx.task import TaskSource
-from fedmlx.text import client_name
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +105,8 @@ async def _federate(
     wall = (lambda: epoch + loop.time()) if faults.timed(config) else time.time
     async with open_run(task, config, StateFolder(state, durable=False), wall, strict=True) as run:
         data = await compute(shards.from_config, run.ledger.model.task, config) if data is None else data
-        return await _with_fleet(run, {client_name(str(name)): shard for name, shard in data.items()}, homes, executor)
+        with executors.watched(executor) as executor:
+            return await _with_fleet(run, shards.by_name(data), homes, executor)
 
 
 async def _with_fleet(run: Run, data: Mapping[str, Any], homes: Path, executor: Executor | None) -> Result:
