@@ -1,6 +1,5 @@
 """The `fedmlx` command. Only the module of the command that is run is imported, so that it starts at once."""
 
-import codecs
 import io
 import sys
 from collections.abc import Iterator, Mapping
@@ -91,15 +90,9 @@ def _fedmlx(
     """Federated learning for MLX: one model, trained on machines that keep their data."""
 
 
-def _as_utf8(error: UnicodeError) -> tuple[bytes, int]:
-    assert isinstance(error, UnicodeEncodeError)
-    return error.object[error.start : error.end].encode(errors="surrogateescape"), error.end
-
-
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a client's name may be in a script that the locale lacks
-        codecs.register_error("as_utf8", _as_utf8)
-        sys.stdout.reconfigure(errors="as_utf8")
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         app(prog_name="fedmlx")
     except FedmlxError as error:
