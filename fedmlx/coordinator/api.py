@@ -7,16 +7,16 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequenc
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import mlx.nn as nn
 from msgspec.structs import replace
 
 from fedmlx import files
-from fedmlx.concurrency import Service
-from fedmlx.config import Config, addresses, parse
-from fedmlx.config.parsing import with_functions
-from fedmlx.coordinator import membership, reports
+from fedmlx.concurrency import Service, race
+from fedmlx.config import FILE, Config, addresses, parse
+from fedmlx.config.parsing import read, with_functions
+from fedmlx.coordinator import membership, reports, stored_settings
 from fedmlx.coordinator.daemon import Daemon
 from fedmlx.coordinator.events import Effect, Stage
 from fedmlx.coordinator.folder import StateFolder
@@ -36,6 +36,8 @@ from fedmlx.transport.mqtt import MqttLink
 from fedmlx.transport.route import Route
 
 log = logging.getLogger(__name__)
+
+ConfigSource: TypeAlias = Mapping[str, Any] | Config | str | os.PathLike[str] | None
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,12 @@ class Run:
 
 @asynccontextmanager
 async def open_run(
-    task: TaskSource, config: Config, folder: StateFolder, wall: Callable[[], float] = time.time, strict: bool = False
+    task: TaskSource,
+    config: Config,
+    folder: StateFolder,
+    wall: Callable[[], float] = time.time,
+    strict: bool = False,
+    least_timeout: float = 0.0,
 ) -> AsyncIterator[Run]:
     """With `strict`, every error in the task is raised."""
     config = await compute(with_functions, config, lambda name: lookup(name, Path()))
@@ -82,11 +89,18 @@ async def open_run(
     with folder.create().held():
         files.sweep_partial(folder.path)
         async with open_store(folder) as store:
-            ledger = Ledger(store, config, model, wall, strict)
+            ledger = Ledger(store, config, model, wall, strict, least_timeout)
             yield Run(store, ledger, await ledger.open(), wall)
 
 
-def checked(config: Mapping[str, Any] | Config | None) -> Config:
+def checked(config: ConfigSource) -> Config:
+    if isinstance(config, str | os.PathLike):
+        path = Path(config) / FILE if os.path.isdir(config) else Path(config)  # noqa: PTH112  (Path's can raise)
+        return with_functions(read(path), lambda name: lookup(name, path.parent))
+    if not isinstance(config, Mapping | Config | None):
+        raise FedmlxError(
+            f"config is a {type(config).__name__}; it must be a dict shaped like {FILE}, or a path to one"
+        )
     return config if isinstance(config, Config) else parse(config or {})
 
 
@@ -95,7 +109,8 @@ class Coordinator(Service):
 
     Args:
         task: A `Task`, or a function from the `[options]` table to one.
-        config: A dict shaped like `fedmlx.toml`. A `broker.listen` with port 0 takes any free port.
+        config: A dict shaped like `fedmlx.toml`, or the path of such a file or of its folder. A `broker.listen` with
+            port 0 takes any free port.
         state: The state folder. A run that is there already is resumed.
         stay: Go on serving the result after the last round, until the block is left.
 
@@ -108,7 +123,7 @@ class Coordinator(Service):
     def __init__(
         self,
         task: TaskSource,
-        config: Mapping[str, Any] | Config | None = None,
+        config: ConfigSource = None,
         *,
         state: str | os.PathLike[str],
         stay: bool = False,
@@ -138,6 +153,8 @@ class Coordinator(Service):
         ledger = self._run.ledger
         if self._run.stage.job is None and ledger.control.halt != "stop":
             log.info("this run is over; raise what limits it, such as rounds.total, or delete its state folder")
+        if ledger.changes and self._run.stage.job in (None, "evaluate"):
+            log.warning("no round has run with these settings: %s", stored_settings.described(ledger.changes))
         if ledger.budget:
             log.info("private, with a noise multiplier of %.4g", ledger.budget.noise_multiplier)
         log.info("evaluating on %s", await compute(hardware.describe))
@@ -156,8 +173,10 @@ class Coordinator(Service):
         return access if settings.url else replace(access, url=str(address._replace(port=port)))
 
     async def wait(self) -> Result:
-        """Wait for the last round, and for the clients to hear of it. Raises what stopped the coordinator."""
-        await self._until(self._daemon.finished if self._stay else None)
+        """Wait for the last round, and for the clients to hear of it. Raises what stopped or halted the run."""
+        await race(self._until(self._daemon.finished if self._stay else None), self._daemon.halted.wait())
+        if failure := self._run.ledger.failure:
+            raise FedmlxError(f"the run is halted: {failure}") from failure.error
         return await self._run.result()
 
     async def invite(self, uses: int = 1, expires: float = 24 * 3600) -> str:

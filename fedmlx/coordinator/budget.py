@@ -22,7 +22,10 @@ _NEW_RUN = "or start a new run with another --state"
 
 
 async def open_budget(db: Transaction, config: Config, task: Task, layout: Layout) -> "Budget | None":
-    """A run is private from its first assignment to its last, in one way, or it is not private at all."""
+    """A run is private from its first assignment to its last, in one way, or it is not private at all.
+
+    Save the budget before any work is assigned on its terms.
+    """
     privacy, before = config.privacy, await db.get("privacy")
     way = privacy and (privacy.noise, privacy.sample_rate is not None)
     if await db.one("SELECT 1 FROM assignments LIMIT 1") and way != (
@@ -56,7 +59,6 @@ async def open_budget(db: Transaction, config: Config, task: Task, layout: Layou
     if before and any(before[key] != value for key, value in budget.terms.items()):
         # They were drawn, or paid for, on the old terms.
         await versions.end_assignments(db, "the privacy settings have changed", time.time())
-    await budget.save(db)
     return budget
 
 

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
 import msgspec
-from msgspec.structs import replace
 
 from fedmlx.config import Config
 from fedmlx.config.parsing import changed, setting
+from fedmlx.coordinator import stored_settings
 from fedmlx.coordinator.store import Store, Transaction, to_json
 from fedmlx.errors import FedmlxError
 
@@ -25,10 +25,10 @@ PENDING = "SELECT * FROM changes WHERE applied IS NULL ORDER BY id"
 async def request(store: Store, kind: Kind, settings: Mapping[str, Any] = {}) -> None:
     async with store.writing() as db:
         if kind == "set":
-            if (stored := await db.get("config")) is None:
+            if (in_force := await stored_settings.in_force(db, store.folder)) is None:
                 raise FedmlxError("no coordinator has run here yet; put the setting in fedmlx.toml")
             waiting = {k: v for row in await db.run(PENDING) for k, v in msgspec.json.decode(row["settings"]).items()}
-            changed(msgspec.convert(stored, Config), waiting | dict(settings))
+            changed(in_force, waiting | dict(settings))
         await db.run(
             "INSERT INTO changes (kind, settings, requested) VALUES (?, ?, ?)", kind, to_json(settings), time.time()
         )
@@ -42,13 +42,17 @@ class Control:
         self.halt: Kind | None = None  # "pause" or "stop"
         self._set: dict[str, tuple[Any, Any]] = {}  # each key's value, and the configured one that it overrides
 
+    @property
+    def chosen(self) -> Config:
+        """As the user chose it. A simulation changes `config` to suit itself."""
+        return changed(self._given, {key: new for key, (new, _) in self._set.items()})
+
     async def open(self, db: Transaction) -> None:
         """Of `fedmlx set` and the configuration, the one that was changed last holds."""
         self.halt, stored = await db.get("halt"), await db.get("set") or {}
         self._set = {key: (new, old) for key, (new, old) in stored.items() if old == setting(self._given, key)}
-        values = {key: new for key, (new, _) in self._set.items()}
         try:
-            self.config = changed(self._given, values)
+            self.config = self.chosen
         except FedmlxError as error:
             log.warning("what `fedmlx set` changed is dropped, as it no longer fits the configuration: %s", error)
             self._set = {}
@@ -58,8 +62,8 @@ class Control:
             log.info("`fedmlx %s` holds until `fedmlx resume`", self.halt)
         await self._save(db)
 
-    async def apply(self, db: Transaction, number: int, now: float) -> None:
-        """Carry out what is pending, after round `number`."""
+    async def apply(self, db: Transaction, number: int, now: float) -> bool:
+        """Carry out what is pending, after round `number`. Returns whether there was anything."""
         for row in (rows := await db.run(PENDING)):
             kind, settings, refusal = row["kind"], msgspec.json.decode(row["settings"]), None
             what = " ".join([kind, *(f"{key}={value}" for key, value in settings.items())])
@@ -77,21 +81,8 @@ class Control:
             )
         if rows:
             await self._save(db)
+        return bool(rows)
 
     async def _save(self, db: Transaction) -> None:
         await db.put("halt", self.halt)
         await db.put("set", self._set)
-        await db.put("total", self.config.rounds.total)
-        await db.put("config", _plain(self.config))
-
-
-def _plain(config: Config) -> Config:
-    """What `request` checks a change against: with names in place of the objects that Python can pass."""
-    rule, data = config.aggregation.rule, config.evaluation.data
-    return replace(
-        config,
-        options={},
-        on_round=None,
-        aggregation=replace(config.aggregation, rule=rule if isinstance(rule, str) else "python:rule"),
-        evaluation=replace(config.evaluation, data=data if isinstance(data, str | None) else "in memory"),
-    )

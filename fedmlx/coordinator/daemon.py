@@ -6,6 +6,7 @@ import secrets
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -40,13 +41,13 @@ from fedmlx.coordinator.refusals import Refusals
 from fedmlx.coordinator.rounds import Rounds
 from fedmlx.coordinator.store import Store
 from fedmlx.coordinator.uploads import Uploads
-from fedmlx.coordinator.versions import Version
+from fedmlx.coordinator.user_code import Failed
 from fedmlx.errors import listing
 from fedmlx.learning import schedules, screening
 from fedmlx.protocol import abilities
 from fedmlx.protocol.invites import BrokerAccess
 from fedmlx.protocol.messages import Assignment, Profile, Verdict, Welcome
-from fedmlx.text import figures
+from fedmlx.text import figures, printable
 from fedmlx.transport.link import Link
 from fedmlx.transport.transfer import Receiver, file_source, intact
 
@@ -75,7 +76,8 @@ class Daemon:
         self._refusals = Refusals()
         self._presence = Presence(ledger.config.broker, self._events.put_nowait)
         self._gateway = Gateway(store, link, self._refusals, self._welcome)
-        self.finished = asyncio.Event()
+        self._stay = False
+        self.finished, self.halted = asyncio.Event(), asyncio.Event()
 
     @property
     def _config(self) -> Config:
@@ -168,7 +170,12 @@ class Daemon:
             requires=abilities.required([stage.job], settings),
         )
 
+    @property
+    def transferring(self) -> bool:
+        return any(True for _ in self._desk.progress)
+
     async def run(self, stay: bool) -> None:
+        self._stay = stay
         await race(
             self._link.run(),
             self._desk.listen(self._link.inbox, lambda: self._rounds.expected),
@@ -193,7 +200,10 @@ class Daemon:
 
     def _follow_control(self) -> None:
         config = self._rounds.config = self._config
-        self._rounds.paused = self._ledger.control.halt == "pause"
+        self._rounds.paused = self._ledger.control.halt == "pause" or self._ledger.failure is not None
+        if self._ledger.failure is None:
+            self.house.failure = None
+            self.halted.clear()
         self._settings = abilities.assigned_settings(schedules.spanning(config.client, config.rounds.total))
         self._desk.requires = abilities.required([], self._settings)
 
@@ -211,22 +221,23 @@ class Daemon:
     async def _react(self, event: Event) -> float:
         """Carry an event through to its last consequence. Returns the time that the rounds last saw."""
         told: set[str] = set()
-        before, committed = self._rounds.stage, list[Version]()
+        before = self._rounds.stage
         while True:
             effects = self._handle(event, now := self._clock())
             commit = effects.pop() if effects and isinstance(effects[-1], Commit) else None
             told |= await self._carry_out(effects)
             if not isinstance(commit, Commit):
                 break
-            event = await self._ledger.commit(commit, self._distribution.model_bytes_sent)
-            if isinstance(event, Committed):
+            outcome = await self._ledger.commit(commit, self._distribution.model_bytes_sent)
+            if isinstance(outcome, Failed):
+                told |= await self._halt(outcome, commit.stage)
+                break
+            if isinstance(event := outcome, Committed):
                 self._follow_control()
                 told |= await self._committed(commit)
-                committed.append(self._ledger.head)
         self._announce(told)
-        for version in committed:
-            await self._ledger.call_back(version)
         if self._rounds.stage != before:
+            await self._ledger.call_back()
             await self._uploads.sweep()
             await checkpoints.prune(self._store, self._config)
         if self._desk.finished != self.finished.is_set():
@@ -234,11 +245,33 @@ class Daemon:
             self.house.write_status()
         return now
 
+    async def _halt(self, failure: Failed, stage: Stage) -> set[str]:
+        """The rounds are shown an end and then the same stage again, which drops all work and refuses nobody."""
+        self._ledger.failure = failure
+        self._follow_control()
+        reason, now = "the coordinator could not commit its round", self._clock()
+        dropped = self._rounds.handle(Restaged(replace(stage, job=None)), now)
+        self._rounds.handle(Restaged(stage), now)
+        told = await self._carry_out([replace(each, reason=reason) for each in dropped if isinstance(each, Close)])
+        await self._ledger.halt(failure, stage, self._stay)
+        self.house.failure = printable(str(failure))
+        self.house.write_status()
+        self.halted.set()
+        return told
+
+    async def _attributed(self, effect: Effect) -> Effect:
+        """Screening sees one update, and cannot know whether the server sent its client to where training diverges."""
+        diverged = isinstance(effect, Close) and effect.reason.endswith(screening.IF_DIVERGED)
+        if isinstance(effect, Close) and diverged and (advice := await self._ledger.overshoot()):
+            return replace(effect, reason=effect.reason.removesuffix(screening.IF_DIVERGED) + advice)
+        return effect
+
     async def _carry_out(self, effects: Sequence[Effect]) -> set[str]:
         """Returns the clients whose orders have changed."""
         expected, budget = self._rounds.expected, self._ledger.budget
         if not effects and expected == self._expected:
             return set()
+        effects = [await self._attributed(effect) for effect in effects]
         async with self._store.writing() as db:
             held = [self._uploads[effect.ticket.token] for effect in effects if isinstance(effect, Hold)]
             await assignments.hold(db, held, self._wall())

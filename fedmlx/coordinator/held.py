@@ -15,6 +15,8 @@ from fedmlx.layout import Layout
 from fedmlx.learning import compression, screening
 from fedmlx.learning.aggregation import Update
 
+_OUTLIER = 1000  # times the usual size. Honest sums over sites of unlike sizes can differ a hundredfold.
+
 
 def counts(rows: Sequence[sqlite3.Row], settings: Aggregation) -> list[float]:
     """After the cap. A client that withholds its count weighs as the median one does."""
@@ -43,6 +45,7 @@ def odd_statistics(rows: Sequence[sqlite3.Row], folder: StateFolder) -> tuple[Re
     return tuple(Refused(token, reason + own) for token, own in shapes.items() if own != usual)
 
 
-def largest(rows: Sequence[sqlite3.Row], folder: StateFolder) -> str:
-    """The token of the update that holds the largest number."""
-    return max((str(row["token"]) for row in rows), key=lambda token: screening.magnitude(folder.update(token)))
+def largest(rows: Sequence[sqlite3.Row], folder: StateFolder) -> tuple[str, bool]:
+    """The token of the update that holds the largest number, and whether that is out of all proportion to the rest."""
+    *others, (most, token) = sorted((screening.magnitude(folder.update(row["token"])), row["token"]) for row in rows)
+    return token, bool(others) and 0 < _OUTLIER * statistics.median_low(size for size, _ in others) < most

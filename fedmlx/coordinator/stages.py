@@ -10,33 +10,36 @@ from fedmlx.coordinator.control import Control
 from fedmlx.coordinator.events import Stage
 from fedmlx.coordinator.store import Transaction
 from fedmlx.coordinator.versions import Version
-from fedmlx.errors import FedmlxError, suggest
+from fedmlx.errors import suggest
 from fedmlx.layout import Job
 
 log = logging.getLogger(__name__)
 
 FROM_CLIENTS = ("train_", "val_")
+_UNMEASURED = 10  # times the patience, for which a run with no total waits for the watched metric's first number
 
 
-def require_watched_among(names: Collection[str], config: Config) -> None:
+async def unmeasured(db: Transaction, config: Config, names: Collection[str]) -> str | None:
+    """The complaint, if the watched metric is neither among these `names` nor one that the run has had."""
     settings, (watched, _) = config.evaluation, config.best
-    if (settings.best or settings.patience) and watched not in names:
-        raise FedmlxError(f"evaluation.best watches {watched}, which is not measured; {suggest(watched, names)}")
+    if not (settings.best or settings.patience) or watched in names:
+        return None
+    if any(watched in version.metrics for version in (await versions.kept(db)).values()):
+        return None
+    return (
+        f"evaluation.best watches {watched}, which is not measured; {suggest(watched, names)}. "
+        "For a round in which a metric has no value, give NaN"
+    )
 
 
 async def after(head: Version, db: Transaction, control: Control, budget: Budget | None, statistics: bool) -> Stage:
     """`statistics` says whether the task has any."""
     config, total = control.config, control.config.rounds.total
-    prefix = config.best[0].partition("_")[0] + "_"
-    if prefix in FROM_CLIENTS and config.evaluation.best:
-        names = {name for version in (await versions.kept(db)).values() for name in version.metrics}
-        if reported := {name for name in names if name.startswith(prefix)}:
-            require_watched_among(reported, config)
     job: Job | None = "train"
     stopped = control.halt == "stop" or (total is not None and head.round >= total)
     if statistics and head.checkpoint == 1:  # the start, even by way of a rollback
         job = None if stopped else "statistics"
-    elif stopped or await _out_of_patience(db, config) or await _out_of_budget(db, config, head, budget):
+    elif stopped or await _out_of_patience(db, config, head) or await _out_of_budget(db, config, head, budget):
         job = "evaluate" if config.evaluation.validation and head.kind != "evaluate" else None
     return Stage(head.id, head.round + 1, job)
 
@@ -48,12 +51,15 @@ async def _out_of_budget(db: Transaction, config: Config, head: Version, budget:
     return True
 
 
-async def _out_of_patience(db: Transaction, config: Config) -> bool:
+async def _out_of_patience(db: Transaction, config: Config, head: Version) -> bool:
+    """A round in which the metric is NaN or missing is one in which it did not improve."""
     patience, (metric, highest) = config.evaluation.patience, config.best
     if patience is None:
         return False
-    measured = [version for version in (await versions.kept(db)).values() if metric in version.metrics]
-    best = versions.best(measured, metric, highest)
-    if spent := best is not None and measured[-1].round - best.round >= patience:
+    last = await versions.settled(db, config, head) if metric.startswith("val_") else head.round
+    if (best := versions.best((await versions.kept(db)).values(), metric, highest)) is None:
+        if spent := config.rounds.total is None and head.round >= _UNMEASURED * patience:
+            log.warning("stopping: %s has not been a number in any of %d rounds", metric, head.round)
+    elif spent := last - best.round >= patience:
         log.info("stopping early: %s has not improved for %d rounds", metric, patience)
     return spent

@@ -1,6 +1,7 @@
 """The signed chain of versions, and the checkpoints that they point to."""
 
 import hashlib
+import logging
 import sqlite3
 import time
 from collections.abc import Collection, Sequence
@@ -17,6 +18,8 @@ from fedmlx.protocol.keys import Identity
 
 if TYPE_CHECKING:
     from fedmlx.config import Config
+
+log = logging.getLogger(__name__)
 
 Kind = Literal["start", "statistics", "train", "evaluate", "rollback"]
 
@@ -113,10 +116,38 @@ async def rounds(db: Transaction, span: tuple[int, int]) -> list[sqlite3.Row]:
     return await db.run(f"{_ALL} WHERE v.id BETWEEN ? AND ? AND kind = 'train' AND NOT abandoned ORDER BY v.id", *span)
 
 
+async def since(db: Transaction, number: int) -> list[tuple[int, int]]:
+    """The rounds after that one, each with its version's id. It reads no more rows than it gives."""
+    newest = await head(db)
+    rows = await db.run(
+        "SELECT round, id FROM versions WHERE kind = 'train' AND NOT abandoned ORDER BY id DESC LIMIT ?",
+        max(0, newest.round - number) if newest else 0,
+    )
+    return [(row["round"], row["id"]) for row in reversed(rows)]
+
+
+async def reach(db: Transaction, number: int) -> float:
+    """How far averaging could have moved the model since that round: the sum of each round's longest update."""
+    longest = "SELECT max(norm) FROM assignments JOIN updates USING (token) WHERE committed = ?"
+    return sum([(await db.run(longest, version))[0][0] or 0.0 for _, version in await since(db, number)])
+
+
 async def kept(db: Transaction) -> dict[int, Version]:
     """The newest version of each round whose checkpoint is still there, in order."""
     found = sorted(map(Version.of, await db.run(f"{_KEPT} AND NOT abandoned")), key=lambda version: version.id)
     return dict(sorted({version.round: version for version in found}.items()))
+
+
+async def settled(db: Transaction, config: "Config", head: Version) -> int:
+    """The round up to which every metric is final. Clients validate a version with the work that starts from it."""
+    if not config.evaluation.validation or head.kind == "evaluate":
+        return head.round
+    stalest = config.aggregation.max_staleness if config.aggregation.mode == "buffered" else 0
+    oldest = await db.run(
+        "SELECT min(round) - 1 FROM assignments WHERE verdict IS NULL AND job = 'train' AND round > ?",
+        head.round - stalest,
+    )
+    return (head.round if oldest[0][0] is None else int(oldest[0][0])) - 1
 
 
 def best(candidates: Collection[Version], metric: str, highest: bool) -> Version | None:
@@ -133,6 +164,11 @@ async def choose(db: Transaction, number: int | Literal["best"] | None) -> Versi
     if number == "best":
         metric, highest = await db.get("best")
         if found := best(available.values(), metric, highest):
+            ever = best([found, *map(Version.of, await rounds(db, (0, 2**62)))], metric, highest)
+            if ever and ever.round != found.round:  # after a rollback, or under another evaluation.best
+                log.warning(
+                    "round %d is the best that is kept; round %d had a better %s", found.round, ever.round, metric
+                )
             return found
         raise FedmlxError(f"no round has a {metric} to be best at; set evaluation.data, or evaluation.best")
     if number is not None and number not in available:
@@ -195,11 +231,16 @@ async def append(
 
 
 async def prune(db: Transaction, config: "Config") -> set[int]:
-    """Give up all checkpoints but the start, the last few, the best and those in use, which it returns."""
+    """Give up all checkpoints but the start, the last few, the best, those that may yet be, and those in use.
+
+    Returns those.
+    """
     available = list((await kept(db)).values())
-    staying = [available[0], *available[-config.checkpoints.keep :], best(available, *config.best)]
+    last = await settled(db, config, available[-1])
+    staying = [available[0], *available[-config.checkpoints.keep :], *(v for v in available if v.round > last)]
+    winner = best([version for version in available if version.round <= last], *config.best)
     in_use = await db.run("SELECT checkpoint FROM assignments JOIN versions v ON v.id = version WHERE verdict IS NULL")
-    ids = {version.checkpoint for version in staying if version} | {row["checkpoint"] for row in in_use}
+    ids = {version.checkpoint for version in (*staying, winner) if version} | {row["checkpoint"] for row in in_use}
     marks = ", ".join("?" * len(ids))
     await db.run(f"UPDATE checkpoints SET kept = 0 WHERE kept AND id NOT IN ({marks})", *ids)
     return ids

@@ -1,6 +1,8 @@
 """The coordinator's model: where it starts, how a round moves it, and how good it is."""
 
-from collections.abc import Sequence
+import logging
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,12 +33,18 @@ from fedmlx.learning.aggregation import Arrays, Bearing, Cohort, Rule, RuleConte
 from fedmlx.learning.tensors import Tensors
 from fedmlx.task import Task
 
+log = logging.getLogger(__name__)
+
 BASE_LIMIT = 64 * 2**20  # bytes of fixed and personal tensors that are stored, and that clients can fetch
 _MASTER, _RULE = "master/", "rule/"
 
 
-class Diverged(Exception):
-    """The step would leave the model with NaN or infinity."""
+class Diverged(FedmlxError):
+    """The round would leave the model with NaN or infinity. `by_updates` if plain averaging is all that did it."""
+
+    def __init__(self, message: str, by_updates: bool = False) -> None:
+        super().__init__(message)
+        self.by_updates = by_updates
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,9 @@ class GlobalModel:
         self._model = roles.build(task, config.seed)
         self._describe()
         self._test_data: object = None
+        self.warm: list[
+            str
+        ] = []  # the tensors that model.weights changed, where there is a `prepare` to overwrite them
 
     def _describe(self) -> None:
         self.layout = roles.describe(self.task, self._model, self.config.model.personal)
@@ -62,9 +73,11 @@ class GlobalModel:
 
     def begin(self) -> tuple[Checkpoint, bytes]:
         """The first checkpoint of a new run, and its base: the smallest tensors among those that never travel."""
+        built = tensors.flatten(self._model.parameters()) if self.task.prepare and self.config.model.weights else {}
         start.apply(self._model, self.config.model)
         self._describe()
         parameters = tensors.flatten(self._model.parameters())
+        self.warm = [name for name, value in built.items() if not mx.array_equal(value, parameters[name])]
         base, room = {}, BASE_LIMIT
         for name in sorted(self._base, key=lambda name: self._base[name].nbytes):
             if (room := room - self._base[name].nbytes) >= 0:
@@ -99,14 +112,15 @@ class GlobalModel:
         mx.eval(self._model.state)
         return self._model
 
+    def load_test_data(self) -> None:
+        self._test_data = datasets.load(self.task, self.config.evaluation.data)
+        mx.eval(self._test_data)  # so that it outlasts this thread, should an evaluation hang
+        if datasets.columns(self._test_data) and not datasets.size(self._test_data):
+            raise FedmlxError("evaluation.data has no rows; give it some, or leave it out")
+
     def evaluate(self, weights: Tensors) -> dict[str, float]:
+        """After `load_test_data`."""
         settings, client = self.config.evaluation, self.config.client
-        if settings.data is None:
-            return {}
-        if self._test_data is None:
-            self._test_data = datasets.load(self.task, settings.data)
-            if datasets.columns(self._test_data) and not datasets.size(self._test_data):
-                raise FedmlxError("evaluation.data has no rows; give it some, or leave it out")
         with hardware.using("cpu" if client.device == "cpu" else "auto", client.threads):
             mx.random.seed(self.config.seed)
             batch_size = settings.batch_size or client.batch_size
@@ -121,14 +135,27 @@ class GlobalModel:
         model = self.holding(before.weights)
         old = tensors.flatten(model.parameters())
         with np.errstate(all="ignore"):
-            self.task.prepare(model, totals)
+            returned: object = self.task.prepare(model, totals)
         new = tensors.flatten(model.parameters())
         shapes = [{name: list(value.shape) for name, value in side.items()} for side in (new, old)]
         if wrong := mismatches(shapes[0], shapes[1], "in the model as built"):
             raise FedmlxError(f"the task's prepare must store mx.arrays of the model's own shapes: {listing(wrong)}")
         new = {name: tensors.as_array(value).astype(old[name].dtype) for name, value in new.items()}
         changed = {name: value for name, value in new.items() if not mx.array_equal(value, old[name])}
-        return _checked(Checkpoint(before.weights | changed, before.training))
+        if not changed and returned is not None and returned is not model:
+            log.warning("the task's prepare changed no tensor, and what it returns is ignored; assign to the model")
+        if kept := [name for name in self.warm if name in changed]:
+            log.warning(
+                "model.weights holds %s, and the other weights were trained with that, so what prepare gives is not "
+                "used there. To use it, leave that out of the file",
+                listing(kept),
+            )
+        changed = {name: value for name, value in changed.items() if name not in kept}
+        if changed and self.config.model.weights:
+            log.warning("prepare sets %s, so the model no longer computes what model.weights did", listing(changed))
+        if broken := _not_finite(changed):
+            raise Diverged(f"the task's prepare would leave NaN or infinity in {listing(broken)}")
+        return _evaluated(Checkpoint(before.weights | changed, before.training))
 
     def step(
         self, before: Checkpoint, updates: Sequence[Update], number: int, clients: int, noise_multiplier: float = 0.0
@@ -151,7 +178,7 @@ class GlobalModel:
                 value = np.maximum(value, 0) if name.endswith("running_var") else value  # after noise, or an attack
                 weights[name] = mx.array(value).astype(weights[name].dtype)
             masters, training, metrics = self._optimized(before, changes, number)
-            weights |= tensors.prefixed(SHARED, context.shared)
+            weights |= _kept_by_rule(SHARED, "shared", context.shared)
             setting, difference = self.config.server.compression, None
             if setting == "none":
                 published = {name: value.astype(weights[name].dtype) for name, value in masters.items()}
@@ -159,8 +186,32 @@ class GlobalModel:
                 published, parts = differences.towards(setting, weights, masters)
                 difference = {name: value for name, value in weights.items() if name not in masters} | parts
             lossy = (name for name in masters if difference or weights[name].dtype != mx.float32)
-            training |= {_MASTER + name: masters[name] for name in lossy} | tensors.prefixed(_RULE, context.state)
-            return _checked(Checkpoint(weights | published, training, difference)), metrics, bearings
+            training |= {_MASTER + name: masters[name] for name in lossy} | _kept_by_rule(_RULE, "state", context.state)
+            after = _evaluated(Checkpoint(weights | published, training, difference))
+            if broken := _not_finite(after.weights):
+                raise self._diverged(broken)
+            return after, metrics, bearings
+
+    def _diverged(self, broken: Collection[str]) -> Diverged:
+        settings, harm = self.config.server, f"would leave NaN or infinity in {listing(broken)}"
+        if any(name.startswith(SHARED) for name in broken):
+            return Diverged(f"the aggregation rule {harm}")
+        plain = settings.optimizer == "sgd" and settings.learning_rate <= 1 and not any(settings.options.values())
+        if not plain and set(broken) <= set(self.layout.named("trained")):
+            return Diverged(
+                f"the server's step {harm}; lower server.learning_rate, which is {settings.learning_rate:g}"
+            )
+        if callable(self.config.aggregation.rule):
+            return Diverged(f"the aggregation rule {harm}")
+        return Diverged(f"the round {harm}", by_updates=True)
+
+    def stride(self, before: Path, after: Tensors) -> tuple[float, float]:
+        """How far the trained tensors have moved from those in a file, and the norm of those."""
+        old, squares = tensors.load(before), np.zeros(2)
+        for name in self.layout.named("trained"):
+            a, b = (np.asarray(side[name].astype(mx.float32), np.float64) for side in (old, after))
+            squares += np.square(b - a).sum(), np.square(a).sum()
+        return math.sqrt(squares[0]), math.sqrt(squares[1])
 
     def _aggregate(
         self, updates: Sequence[Update], origins: Arrays, context: RuleContext, noise_multiplier: float
@@ -186,10 +237,13 @@ class GlobalModel:
         result = rule(updates, context)
         if not hasattr(result, "items"):
             raise FedmlxError("the aggregation rule must return a dict with a change for each of context.names")
-        changes = {name: np.array(tensors.as_array(c).astype(mx.float32), order="C") for name, c in result.items()}
+        arrays = {name: _from_rule(change, f"its result[{name!r}]") for name, change in result.items()}
+        changes = {name: np.array(change.astype(mx.float32), order="C") for name, change in arrays.items()}
         needed = {name: list(self.layout.tensors[name].shape) for name in context.names}
         if wrong := mismatches(needed, {name: list(c.shape) for name, c in changes.items()}, "in the rule's result"):
             raise FedmlxError(f"the aggregation rule's result does not fit the model: {listing(wrong, separator='; ')}")
+        if broken := [name for name, change in changes.items() if not np.isfinite(change).all()]:
+            raise Diverged(f"the aggregation rule would leave NaN or infinity in {listing(broken)}")
         return changes
 
     def _optimized(self, before: Checkpoint, changes: Arrays, number: int) -> tuple[Tensors, Tensors, dict[str, float]]:
@@ -223,8 +277,21 @@ def _not_finite(weights: Tensors) -> list[str]:
     return [name for name, value in floats.items() if not np.isfinite(np.asarray(value)).all()]
 
 
-def _checked(checkpoint: Checkpoint) -> Checkpoint:
+def _evaluated(checkpoint: Checkpoint) -> Checkpoint:
     mx.eval(checkpoint.weights, checkpoint.training)
-    if broken := _not_finite(checkpoint.weights):
-        raise Diverged(f"with this update, the round would leave NaN or infinity in {listing(broken)}")
     return checkpoint
+
+
+def _from_rule(value: object, place: str) -> mx.array:
+    try:
+        return tensors.as_array(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise FedmlxError(
+            f"the aggregation rule put a {type(value).__name__} in {place}, which takes only numbers and arrays of them"
+        ) from None
+
+
+def _kept_by_rule(prefix: str, field: str, arrays: Arrays) -> Tensors:
+    if odd := [name for name in arrays if not isinstance(name, str)]:
+        raise FedmlxError(f"the aggregation rule put the key {odd[0]!r} in context.{field}; its keys must be strings")
+    return {prefix + name: _from_rule(value, f"context.{field}[{name!r}]") for name, value in arrays.items()}

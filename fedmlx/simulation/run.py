@@ -5,7 +5,6 @@ import logging
 import os
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import Executor
 from contextlib import suppress
@@ -19,30 +18,28 @@ from fedmlx.client.home import Home
 from fedmlx.client.worker import Worker
 from fedmlx.concurrency import race
 from fedmlx.config import Config
-from fedmlx.config.rules import ROBUST_RULES
 from fedmlx.coordinator import membership
-from fedmlx.coordinator.api import Result, Run, checked, open_run
-from fedmlx.coordinator.events import Close, Commit, Effect
+from fedmlx.coordinator.api import ConfigSource, Result, Run, checked, open_run
 from fedmlx.coordinator.folder import StateFolder
 from fedmlx.errors import FedmlxError, listing
 from fedmlx.learning.thread import compute, settle
+from fedmlx.learning.time_limits import TimeLimits
 from fedmlx.protocol.invites import BrokerAccess
 from fedmlx.simulation import attacks, faults, shards
 from fedmlx.simulation.clock import VirtualLoop
+from fedmlx.simulation.dead_ends import DeadEnds
 from fedmlx.simulation.lines import Network
 from fedmlx.simulation.training import SimulatedTraining, Workshop
-from fedmlx.task import TaskSource
+from fedmlx.task import Task, TaskSource
 from fedmlx.text import client_name
 
 log = logging.getLogger(__name__)
-
-_REFUSALS_BEFORE_GIVING_UP = 3
 
 
 async def simulate(
     task: TaskSource,
     shards: Mapping[str, Any] | None = None,
-    config: Mapping[str, Any] | Config | None = None,
+    config: ConfigSource = None,
     *,
     state: str | os.PathLike[str] | None = None,
     executor: Executor | None = None,
@@ -52,7 +49,8 @@ async def simulate(
     Args:
         task: A `Task`, or a function from the `[options]` table to one.
         shards: Each client's name, with a path or loaded data. By default, as `[simulation]` describes them.
-        config: A dict shaped like `fedmlx.toml`. It needs a `rounds.total`, or an `evaluation.patience`.
+        config: A dict shaped like `fedmlx.toml`, or the path of such a file or of its folder. It needs a
+            `rounds.total`, or an `evaluation.patience`.
         state: A folder in which to keep the run. A simulation that is there already is resumed.
         executor: Where clients train, with the same bits; by default, here. The task and data reach it by cloudpickle.
 
@@ -104,20 +102,21 @@ async def _federate(
     files.private_folder(homes)
     loop, epoch = asyncio.get_running_loop(), time.time()
     wall = (lambda: epoch + loop.time()) if faults.timed(config) else time.time
-    async with open_run(task, config, StateFolder(state, durable=False), wall, strict=True) as run:
-        data = await compute(shards.from_config, run.ledger.model.task, config) if data is None else data
+    folder, least = StateFolder(state, durable=False), faults.least_timeout(config)
+    async with open_run(task, config, folder, wall, strict=True, least_timeout=least) as run:
+        data = await compute(_shards, run.ledger.model.task, config) if data is None else data
         return await _with_fleet(run, {client_name(str(name)): shard for name, shard in data.items()}, homes, executor)
+
+
+def _shards(task: Task, config: Config) -> Mapping[str, Any]:
+    with TimeLimits().calling("the task's load", max(config.rounds.timeout, faults.least_timeout(config))):
+        return shards.from_config(task, config)
 
 
 async def _with_fleet(run: Run, data: Mapping[str, Any], homes: Path, executor: Executor | None) -> Result:
     config, task = run.ledger.config, run.ledger.model.task
-    rounds, aggregation = config.rounds, config.aggregation
-    needs = {"rounds.start_with": rounds.start_with or 0, "rounds.min_clients": rounds.min_clients}
-    if aggregation.mode == "buffered" and aggregation.rule in ROBUST_RULES:  # which gives each client one place
-        needs["aggregation.buffer"] = aggregation.buffer
-    for key, needed in needs.items():
-        if len(data) < needed:
-            raise FedmlxError(f"{key} is {needed}, but the simulation has only {len(data)} clients")
+    rounds, dead_ends = config.rounds, DeadEnds(run, data.keys())
+    dead_ends.check_start()
     # Every client takes part from round 1, whatever the order in which they happen to join.
     run.ledger.control.config = replace(config, rounds=replace(rounds, start_with=rounds.start_with or len(data)))
     network, keep_model = Network(faults.faulty_broker(config), config), config.server.compression != "none"
@@ -138,20 +137,8 @@ async def _with_fleet(run: Run, data: Mapping[str, Any], homes: Path, executor: 
         log.info("hostile, by %s: %s", config.simulation.attack, listing(hostile, 30))
         for name in hostile:
             trainings[name].attack = attack
-    refused: Counter[str] = Counter()
-
-    def give_up_if_stuck(effect: Effect) -> None:
-        """A real coordinator would wait for someone to mend the clients."""
-        if isinstance(effect, Commit):
-            refused.clear()
-        elif isinstance(effect, Close) and effect.outcome == "refused":
-            refused[effect.ticket.client] += 1
-            if sum(count < _REFUSALS_BEFORE_GIVING_UP for count in map(refused.__getitem__, data)) < rounds.min_clients:
-                raise FedmlxError(
-                    f"round {effect.ticket.stage.round} cannot get rounds.min_clients = {rounds.min_clients} updates; "
-                    f"{effect.ticket.client}'s is refused: {effect.reason}"
-                )
-
-    async with run.daemon(network.coordinator(), give_up_if_stuck) as daemon:
-        await race(daemon.run(stay=False), *(worker.run(stay=True) for worker in workers))
+    slowest = max(training.seconds for training in trainings.values())
+    async with run.daemon(network.coordinator(), dead_ends.see) as daemon:
+        watching = dead_ends.watch(daemon, slowest)
+        await race(daemon.run(stay=False), *(worker.run(stay=True) for worker in workers), watching)
     return await run.result()
