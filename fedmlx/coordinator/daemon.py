@@ -47,7 +47,7 @@ from fedmlx.learning import schedules, screening
 from fedmlx.protocol import abilities
 from fedmlx.protocol.invites import BrokerAccess
 from fedmlx.protocol.messages import Assignment, Profile, Verdict, Welcome
-from fedmlx.text import figures, printable
+from fedmlx.text import figures
 from fedmlx.transport.link import Link
 from fedmlx.transport.transfer import Receiver, file_source, intact
 
@@ -121,6 +121,7 @@ class Daemon:
             config, stage, tickets, self._expected, lambda: secrets.token_hex(16), self._clock(), usage
         )
         self.house = Housekeeping(self._store, self._rounds, self._desk, self._refusals)
+        self.house.holdup = self._ledger.holdup
         self._follow_control()
         await self._find_revoked()
         await self._react(Tick())
@@ -202,7 +203,6 @@ class Daemon:
         config = self._rounds.config = self._config
         self._rounds.paused = self._ledger.control.halt == "pause" or self._ledger.failure is not None
         if self._ledger.failure is None:
-            self.house.failure = None
             self.halted.clear()
         self._settings = abilities.assigned_settings(schedules.spanning(config.client, config.rounds.total))
         self._desk.requires = abilities.required([], self._settings)
@@ -254,7 +254,6 @@ class Daemon:
         self._rounds.handle(Restaged(stage), now)
         told = await self._carry_out([replace(each, reason=reason) for each in dropped if isinstance(each, Close)])
         await self._ledger.halt(failure, stage, self._stay)
-        self.house.failure = printable(str(failure))
         self.house.write_status()
         self.halted.set()
         return told

@@ -30,6 +30,7 @@ from fedmlx.learning.pooling import pooled
 from fedmlx.learning.server import Checkpoint, Diverged, GlobalModel
 from fedmlx.learning.thread import compute
 from fedmlx.protocol.messages import Update
+from fedmlx.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -73,6 +74,12 @@ class Ledger:
     @property
     def config(self) -> Config:
         return self.control.config
+
+    def holdup(self) -> str | None:
+        """What the run waits for, if that is the user's code."""
+        if self.failure:
+            return f"a restart or `fedmlx resume`, once this is mended: {printable(str(self.failure))}"
+        return self._code.running and f"{self._code.running} to return"
 
     async def open(self) -> Stage:
         """Begin a run, or take up the stored one."""

@@ -47,6 +47,7 @@ class _Crashed(Hung):
 class UserCode:
     def __init__(self, store: Store, timeout: Callable[[], float], strict: bool) -> None:
         self._store, self._timeout, self._strict, self._limits = store, timeout, strict, TimeLimits()
+        self.running: str | None = None
         self._deadly: set[str] = set()  # observers that are not called again by this process
 
     async def call(self, what: str, function: Callable[[], T], occasion: str = "") -> T:
@@ -57,10 +58,13 @@ class UserCode:
                 return function()
 
         with self._noting_crashes(what + occasion):
+            self.running = what
             try:
                 return await compute(limited)
             except Exception as error:
                 raise Failed(what, error) from error
+            finally:
+                self.running = None
 
     @contextmanager
     def _noting_crashes(self, what: str) -> Iterator[None]:

@@ -72,6 +72,20 @@ async def test_waiting_for_a_halted_run_raises(tmp_path):
             await coordinator.wait()
 
 
+async def test_the_status_names_a_slow_on_round_and_not_the_clients(tmp_path):
+    called, release = threading.Event(), threading.Event()
+    config = Failing().config(2, broker={"listen": "127.0.0.1:0"}, rounds={"min_clients": 1})
+    config["on_round"], task = lambda row: (called.set(), release.wait(60)), Failing().task()
+    async with (
+        Coordinator(task, config, state=tmp_path / "state") as coordinator,
+        Agent(task, ROWS, invite=await coordinator.invite(), name="a", home=tmp_path / "a"),
+    ):
+        await until(called.is_set)
+        status = await coordinator.status()
+        release.set()
+    assert status["waiting_for"] == "on_round to return"
+
+
 async def test_a_restart_does_not_meet_the_updates_that_the_rule_failed_on(tmp_path):
     def rule(updates, context):
         return {name: [1 / u.delta(name).item() for u in updates][:1] for name in context.names}
