@@ -285,7 +285,7 @@ def _evaluated(checkpoint: Checkpoint) -> Checkpoint:
 def _from_rule(value: object, place: str) -> mx.array:
     try:
         return tensors.as_array(value)
-    except (TypeError, ValueError, RuntimeError):
+    except (FedmlxError, TypeError, ValueError, RuntimeError):
         raise FedmlxError(
             f"the aggregation rule put a {type(value).__name__} in {place}, which takes only numbers and arrays of them"
         ) from None
