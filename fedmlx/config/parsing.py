@@ -35,7 +35,13 @@ T = TypeVar("T", bound=Table)
 
 def load(folder: Path, overrides: Iterable[str] = ()) -> Config:
     """The configuration of the federation in `folder`, with `section.key=value` overrides."""
-    path = folder / FILE
+    config = read(folder / FILE, overrides)
+    if config.task is None:
+        raise FedmlxError(f'{folder / FILE} names no task; add task = "task:task" above its first [section]')
+    return config
+
+
+def read(path: Path, overrides: Iterable[str] = ()) -> Config:
     try:
         if path.stat().st_size > _LARGEST_FILE:
             raise FedmlxError(f"{path} is larger than 1 MB, which no configuration needs")
@@ -49,10 +55,7 @@ def load(folder: Path, overrides: Iterable[str] = ()) -> Config:
     except tomllib.TOMLDecodeError as error:
         raise FedmlxError(f"{path} is not valid TOML: {error}") from None
     _override(raw, overrides)
-    config = parse(raw, folder)
-    if config.task is None:
-        raise FedmlxError(f'{path} names no task; add task = "task:task" above its first [section]')
-    return config
+    return parse(raw, path.parent)
 
 
 def parse(raw: Mapping[str, Any], folder: Path = Path()) -> Config:

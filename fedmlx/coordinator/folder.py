@@ -108,6 +108,14 @@ class StateFolder:
         return self.path / "status.json"
 
     @property
+    def settings(self) -> Path:
+        return self.path / "settings.json"
+
+    @property
+    def calling(self) -> Path:
+        return self.path / "calling.txt"
+
+    @property
     def base(self) -> Path:
         return self.path / "base.safetensors"
 

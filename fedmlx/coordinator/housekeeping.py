@@ -22,6 +22,7 @@ class Housekeeping:
     def __init__(self, store: Store, rounds: Rounds, desk: Desk, refusals: Refusals) -> None:
         self._store, self._rounds, self._desk, self._refusals = store, rounds, desk, refusals
         self._versions: dict[str, str | None] = {}  # as they were last stored
+        self.holdup: Callable[[], str | None] = lambda: None  # on the coordinator's own side
         self._clock = asyncio.get_running_loop().time
 
     async def run(self, look_for_commands: Callable[[], Awaitable[None]]) -> None:
@@ -50,6 +51,8 @@ class Housekeeping:
             self._versions = versions
 
     def _waiting_for(self) -> str:
+        if holdup := self.holdup():
+            return holdup
         waiting, resting = self._rounds.waiting_for(self._clock()), self._desk.resting()
         return waiting + (f"; resting: {listing(resting)}" if resting and self._rounds.between(self._clock()) else "")
 

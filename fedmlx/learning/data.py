@@ -49,6 +49,8 @@ def size(data: Any) -> int:
 def weight(task: Task, data: Any) -> int | float:
     value = task.weight(data) if task.weight else size(data)
     number: int | float = value.item() if isinstance(value, mx.array | np.ndarray | np.generic) else value
+    if not isinstance(number, int | float):
+        raise FedmlxError(f"the task's weight gives a {type(number).__name__}; it must give the number of examples")
     return number
 
 
@@ -80,7 +82,9 @@ def _like(data: Any, parts: list[Any]) -> Any:
 
 def batches(task: Task, data: Any, batch_size: int, rng: np.random.Generator) -> Iterator[Batch]:
     if task.batches:
-        for batch in task.batches(data, batch_size, rng):
+        if not hasattr(given := task.batches(data, batch_size, rng), "__iter__") and not hasattr(given, "__getitem__"):
+            raise FedmlxError(f"the task's batches gives a {type(given).__name__}; it must yield tuples of arrays")
+        for batch in given:
             parts = batch if isinstance(batch, tuple | list) else (batch,)
             yield tuple(as_array(part) if isinstance(part, np.ndarray | mx.array) else part for part in parts)
         return

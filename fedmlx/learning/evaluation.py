@@ -49,7 +49,8 @@ def evaluate(
         return len(batch[0]), means
 
     # A batch's numbers are read, which waits for them, only once the next batch is under way.
-    begun = map(begin, datasets.batches(task, data, batch_size, np.random.default_rng(0)))
+    # Not `map`, for which a StopIteration in the task would be the end of the data.
+    begun = (begin(batch) for batch in datasets.batches(task, data, batch_size, np.random.default_rng(0)))
     for (count, means), _ in pairwise(chain(begun, [(0, list[Any]())])):
         for name, mean in (numbers(means[0]) | numbers(means[1])).items():
             totals[name] += mean * count

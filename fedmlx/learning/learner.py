@@ -102,6 +102,8 @@ class Learner:
         if self.task.statistics is None:
             raise FedmlxError("the coordinator asks for statistics, which this client's task lacks")
         sums = self.task.statistics(data)
+        if not hasattr(sums, "items"):
+            raise FedmlxError(f"the task's statistics gives a {type(sums).__name__}; it must give a dict of arrays")
         return safetensors.numpy.save({name: np.array(value, np.float64, order="C") for name, value in sums.items()})
 
     def _evaluate_and_train(self, work: Work, examples: int | float) -> Product:

@@ -18,6 +18,7 @@ from fedmlx.learning.spool import TensorFile
 _LARGEST = 1e15
 _LARGEST_FLOAT16 = 65504.0
 _LARGEST_CODE = 128
+IF_DIVERGED = "if training diverged, lower client.learning_rate"
 _UNREADABLE = (SafetensorError, ValueError, msgspec.DecodeError)
 
 
@@ -66,7 +67,7 @@ def update_fault(path: Path, layout: Layout, code: Codec) -> str | None:
         if (found := shapes(path)) != expected:
             ours, theirs = ({name: list(shape) for name, shape in side.items()} for side in (expected, found))
             return f"its tensors do not fit the model: {listing(mismatches(ours, theirs, 'in the update'), 3, '; ')}"
-        return _first_fault(path, checks)
+        return _first_fault(path, checks, IF_DIVERGED)
     except _UNREADABLE as error:
         return f"it is not a safetensors file: {error}"
 
@@ -76,14 +77,13 @@ def statistics_fault(path: Path) -> str | None:
         found = shapes(path)
         if empty := [name for name, shape in found.items() if 0 in shape]:
             return f"{listing(empty)} holds no numbers"
-        return _first_fault(path, dict.fromkeys(found, ("F64", 1e100)))
+        return _first_fault(path, dict.fromkeys(found, ("F64", 1e100)), "check its data, and the task's statistics")
     except _UNREADABLE as error:
         return f"it is not a safetensors file: {error}"
 
 
-def _first_fault(path: Path, checks: dict[str, tuple[str, Any]]) -> str | None:
+def _first_fault(path: Path, checks: dict[str, tuple[str, Any]], advice: str) -> str | None:
     """`checks` has each array's dtype, and the bound on its values if they need one."""
-    advice = "if training diverged, lower client.learning_rate"
     file = TensorFile(path)
     for name, (dtype, bound) in checks.items():
         if file.dtypes[name] != dtype:

@@ -5,12 +5,13 @@ import gc
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import CodeType, FunctionType, ModuleType
 from typing import ParamSpec, TypeVar
 
 import mlx.core as mx
+
+from fedmlx.learning.executor import WatchedThread
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -24,7 +25,7 @@ class _Streams:
 
 
 _local = threading.local()
-executor = ThreadPoolExecutor(1, "fedmlx-mlx", initializer=lambda: setattr(_local, "streams", _Streams()))
+executor = WatchedThread("fedmlx-mlx", initializer=lambda: setattr(_local, "streams", _Streams()))
 _LIBRARIES = sys.stdlib_module_names | {"mlx", "numpy", "fedmlx", "pytest", "_pytest"}
 
 

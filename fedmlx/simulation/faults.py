@@ -3,6 +3,7 @@
 import random
 
 from fedmlx.config import Config
+from fedmlx.config.tables import Rounds
 from fedmlx.transport.memory import MemoryBroker
 
 
@@ -12,6 +13,11 @@ def timed(config: Config) -> bool:
     speeds = (settings.client_mbit, settings.client_up_mbit, settings.coordinator_mbit, settings.coordinator_up_mbit)
     delays = (settings.train_seconds, settings.speed_spread, settings.message_delay, settings.round_trip_ms)
     return any((*speeds, *delays, settings.dropout))
+
+
+def least_timeout(config: Config) -> float:
+    """For timing the user's code, in real seconds. Where time is modelled, `rounds.timeout` is in virtual ones."""
+    return Rounds().timeout if timed(config) else 0.0
 
 
 def faulty_broker(config: Config) -> MemoryBroker:

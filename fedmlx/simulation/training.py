@@ -16,7 +16,8 @@ from fedmlx.layout import Layout
 from fedmlx.learning import data as datasets
 from fedmlx.learning import thread
 from fedmlx.learning.learner import Learner, Product, Work
-from fedmlx.simulation import remote
+from fedmlx.learning.time_limits import TimeLimits
+from fedmlx.simulation import faults, remote
 from fedmlx.simulation.attacks import Attack
 from fedmlx.simulation.clock import VirtualLoop
 from fedmlx.simulation.shards import Rows
@@ -26,9 +27,16 @@ from fedmlx.transport.memory import MemoryLink
 _SHARDS_IN_MEMORY = 128
 
 
-def _learner(task: Task, config: tuple[int, list[str]], base: bytes, layout: Layout) -> Learner:
+def _perform(perform: Callable[[Work], Product], limits: TimeLimits, timeout: float, work: Work) -> Product:
+    """Virtual time stands still during real work, so no deadline of the rounds could end a task that hangs."""
+    with limits.calling(f"the task, in {work.name}'s {work.job} job,", timeout):
+        return perform(work)
+
+
+def _learner(task: Task, config: tuple[int, list[str]], base: bytes, layout: Layout, timeout: float) -> Learner:
     learner = Learner(task, *config)
     learner.adopt(base, layout)
+    learner.perform = partial(_perform, learner.perform, TimeLimits(), timeout)  # type: ignore[method-assign]
     return learner
 
 
@@ -39,8 +47,9 @@ class Workshop:
         self.task, self.config, self.executor = task, config, executor
         self.learners: dict[str, Learner] = {}
         self.loaded = lru_cache(_SHARDS_IN_MEMORY)(lambda client: client.load())
+        self.limits, self.timeout = TimeLimits(), max(config.rounds.timeout, faults.least_timeout(config))
         self._recipe, self._key = (
-            partial(_learner, task, (config.seed, config.model.personal), base, layout),
+            partial(_learner, task, (config.seed, config.model.personal), base, layout, self.timeout),
             secrets.token_hex(),
         )
 
@@ -60,13 +69,17 @@ class SimulatedTraining(Training):
         self.attack = Attack()
         self._rng = random.Random(f"client {workshop.config.seed} {name}")
         typical = self._settings.train_seconds or float(self._settings.speed_spread > 0)
-        self._seconds = typical * self._rng.lognormvariate(0, self._settings.speed_spread)
+        self.seconds = typical * self._rng.lognormvariate(0, self._settings.speed_spread)
 
     def data(self) -> Any:
-        return datasets.load(self._workshop.task, self._given.taken() if isinstance(self._given, Rows) else self._given)
+        given, workshop = self._given, self._workshop
+        with workshop.limits.calling(f"the task's load, for {self._name},", workshop.timeout):
+            return datasets.load(workshop.task, given.taken() if isinstance(given, Rows) else given)
 
     def load(self) -> tuple[Any, Any]:
-        return self._split(self.attack.on_data(self.data()))
+        data = self.attack.on_data(self.data())
+        with self._workshop.limits.calling(f"the task's holdout, for {self._name},", self._workshop.timeout):
+            return self._split(data)
 
     def _hold(self) -> None:
         """Nothing, so that a fleet of any size fits in memory."""
@@ -86,8 +99,9 @@ class SimulatedTraining(Training):
         # An executor starts at once, so that clients overlap. Here, work that is cancelled meanwhile is never done.
         future = executor and executor.submit(remote.perform, await thread.compute(lambda: self._workshop.pack(work())))
         try:
-            await asyncio.sleep(self._seconds)
-            future = future or thread.executor.submit(lambda: self._learner.perform(work()))
+            await asyncio.sleep(self.seconds)
+            limited = partial(_perform, self._learner.perform, self._workshop.limits, self._workshop.timeout)
+            future = future or thread.executor.submit(lambda: limited(work()))
             return self.attack.on_product(await loop.when_idle(future))
         finally:
             if future:
