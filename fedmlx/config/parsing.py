@@ -42,7 +42,13 @@ T = TypeVar("T", bound=Table)
 
 def load(folder: Path, overrides: Iterable[str] = ()) -> Config:
     """The configuration of the federation in `folder`, with `section.key=value` overrides."""
-    path = folder / FILE
+    config = read(folder / FILE, overrides)
+    if config.task is None:
+        raise FedmlxError(f'{folder / FILE} names no task; add task = "task:task" above its first [section]')
+    return config
+
+
+def read(path: Path, overrides: Iterable[str] = ()) -> Config:
     try:
         if path.stat().st_size > _LARGEST_FILE:
             raise FedmlxError(f"{path} is larger than 1 MB, which no configuration needs")
@@ -56,10 +62,7 @@ def load(folder: Path, overrides: Iterable[str] = ()) -> Config:
     except ValueError as error:
         raise FedmlxError(f"{path} is not valid TOML: {error}") from None
     _override(raw, overrides)
-    config = parse(raw, folder)
-    if config.task is None:
-        raise FedmlxError(f'{path} names no task; add task = "task:task" above its first [section]')
-    return config
+    return parse(raw, path.parent)
 
 
 def _toml(text: str, source: str) -> dict[str, Any]:

@@ -119,6 +119,8 @@ def joined(batch: Batch, row: Batch) -> Batch | None:
 def weight(task: Task, data: Any) -> int | float:
     value = task.weight(data) if task.weight else size(data)
     number: int | float = value.item() if isinstance(value, mx.array | np.ndarray | np.generic) else value
+    if not isinstance(number, int | float):
+        raise FedmlxError(f"the task's weight gives a {type(number).__name__}; it must give the number of examples")
     return number
 
 
@@ -152,7 +154,9 @@ def _like(data: Any, parts: list[Any]) -> Any:
 
 def batches(task: Task, data: Any, batch_size: int, rng: np.random.Generator) -> Iterator[Batch]:
     if task.batches:
-        for batch in task.batches(data, batch_size, rng):
+        if not hasattr(given := task.batches(data, batch_size, rng), "__iter__") and not hasattr(given, "__getitem__"):
+            raise FedmlxError(f"the task's batches gives a {type(given).__name__}; it must yield tuples of arrays")
+        for batch in given:
             parts = batch if isinstance(batch, tuple | list) else (batch,)
             yield tuple(as_array(part) if _numeric(part) else part for part in parts)
         return

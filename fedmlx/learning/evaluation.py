@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from itertools import chain, pairwise, starmap
+from itertools import chain, pairwise
 from typing import Any
 
 import mlx.core as mx
@@ -68,7 +68,9 @@ def _measured(
         return datasets.rows(batch), means
 
     # A batch's numbers are read, which waits for them, only once the next batch is under way.
-    begun = starmap(begin, enumerate(datasets.batches(task, data, batch_size, np.random.default_rng(0))))
+    # Not `map`, for which a StopIteration in the task would be the end of the data.
+    batches = datasets.batches(task, data, batch_size, np.random.default_rng(0))
+    begun = (begin(number, batch) for number, batch in enumerate(batches))
     for (count, means), _ in pairwise(chain(begun, [(0, list[Any]())])):
         for name, mean in (numbers(means[0]) | numbers(means[1])).items():
             totals[name] += mean * count

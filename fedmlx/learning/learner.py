@@ -1,7 +1,7 @@
 """A client's model: matched against the coordinator's, then taken through one assignment after another."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -111,7 +111,7 @@ class Learner:
         if self.task.statistics is None:
             raise FedmlxError("the coordinator asks for statistics, which this client's task lacks")
         sums = self.task.statistics(data)
-        if not isinstance(sums, Mapping):
+        if not hasattr(sums, "items"):
             raise FedmlxError(f"the task's statistics gives a {type(sums).__name__}; it must give a dict of arrays")
         arrays = {str(name): tensors.numeric(value, f"the task's statistic {name!r}") for name, value in sums.items()}
         return safetensors.numpy.save({name: np.array(value, np.float64, order="C") for name, value in arrays.items()})
