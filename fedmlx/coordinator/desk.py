@@ -38,6 +38,7 @@ from fedmlx.protocol.messages import (
 from fedmlx.text import printable
 from fedmlx.transport.link import Inbox, Status
 
+_GATHERING = 10.0  # seconds
 _UNKNOWN = Verdict(
     outcome="not_needed", reason="the coordinator knows of no such assignment; was its state restored from a backup?"
 )
@@ -52,6 +53,7 @@ class Seat:
     verdicts: dict[str, Verdict] = field(default_factory=dict)
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
     last_seen: float | None = None
+    since: float = 0.0  # when its session began
     slack: float = 1.0
     version: str | None = None
     shortfall: str | None = None  # why it must be upgraded before it can be given work
@@ -151,9 +153,9 @@ class Desk:
 
     def tell(self, name: str) -> None:
         seat = self.seats[name]
-        # The untrained model waits for the first round's broadcast, or each follower would fetch its own as it joins.
-        offered = self.latest and (self.latest.round or self._has_assigned or self.finished)
-        latest = self.latest if seat.heartbeat.follow and offered else None
+        # A fleet that starts together shares the first round's broadcast, where each would fetch its own as it joins.
+        gathering = self._clock() < seat.since + _GATHERING and not (self._has_assigned or self.finished)
+        latest = self.latest if seat.heartbeat.follow and not gathering else None
         seat.slack = self._presence.slack
         self._uploads.receiver.requests.slack = seat.slack * self._presence.probe_slack
         member, assignment = self._gateway.by_name[name], seat.assignment
@@ -196,7 +198,7 @@ class Desk:
         if isinstance(message, Heartbeat):
             self._take_heartbeat(member, message)
         if admitted.new_session:
-            seat.vouched = False
+            seat.vouched, seat.since = False, self._clock()
             self.notices.ahead(name, False)
             rival = name in self._presence and not (seat.will or member.came_back)
             seat.suspect_until = self._clock() + PROBE if rival else 0.0

@@ -55,6 +55,7 @@ class FleetBound:
 
     delivered: int = 0
     latency: float = 1.5
+    peak: float = 0.0  # bytes a second, ever
     _bytes: float = 0.0
     _fastest: float = 0.0  # bytes a second
     _lowered_at: float = -math.inf
@@ -64,6 +65,7 @@ class FleetBound:
 
     def measure(self, latency: float, carried: int, queued: bool, now: float) -> None:
         self.latency, rate = latency, carried / latency
+        self.peak = max(self.peak, rate)
         if now - latency < self._lowered_at:  # it set out into the queue that is now draining
             return
         if queued:

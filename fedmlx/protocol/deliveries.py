@@ -59,7 +59,7 @@ class Deliveries:
     def _too_wide(self, manifest: Manifest, clients: Collection[str]) -> bool:
         """Whether the line is known to have no room for a broadcast's first chunks, in a copy for each client."""
         first = min(manifest.size, 2 * manifest.chunk_size) * sum(map(self._echoes, clients))
-        return self._embedded and self.window.measured and first > self.window.allowed(manifest.chunk_size)
+        return self._embedded and self.window.measured and first > self.window.proven(manifest.chunk_size)
 
     def want(self, client: str, manifest: Manifest, want: Want, now: float) -> None:
         chunks, again = want.chunks, want.again

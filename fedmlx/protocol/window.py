@@ -72,6 +72,10 @@ class Window:
         """The peers that have nothing in flight only because it is not their turn."""
         return [each.peer for each in self.transfers if self._room(each) and not each.flying]
 
+    def proven(self, chunk_size: int) -> float:
+        """The part of the fleet's bound that is more than a trial of whether the line has room."""
+        return min(self.allowed(chunk_size), self._fleet.peak * HORIZON)
+
     def allowed(self, chunk_size: int) -> float:
         """The fleet's bound, in bytes."""
         return self._fleet.bytes(chunk_size)
