@@ -71,6 +71,17 @@ def write(path: Path, content: bytes, *, durable: bool = True, mode: int = 0o600
             sync(path.parent)
 
 
+def write_at(path: Path, offset: int, content: bytes | memoryview, *, create: bool = False) -> None:
+    """In place, which is several times cheaper than `write`, for content whose reader can tell if it is torn."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT * create, 0o600)
+    try:
+        while content:
+            written = os.pwrite(descriptor, content, offset)
+            content, offset = content[written:], offset + written
+    finally:
+        os.close(descriptor)
+
+
 def private_folder(path: Path) -> Path:
     """`path`, made for its owner alone if it is new."""
     with writing(path):

@@ -82,7 +82,9 @@ class Crashes:
             await asyncio.sleep(self._rest_ends - self._clock())
         if self._path:
             note = _Note(doing, number, self._last.crashes + 1 if self._last else 1, self._inode)
-            files.write(self._path, msgspec.json.encode(note), durable=False)
+            with files.writing(self._path):
+                self.forget()  # the last agent's, which may be longer
+                files.write_at(self._path, 0, msgspec.json.encode(note), create=True)
         try:
             yield
         except SystemExit as error:

@@ -145,7 +145,8 @@ class Outbox:
                 self._keep_state(token)
                 self.last_accepted = token
                 if self._remember:
-                    files.write(self._home.accepted, token.encode(), durable=False)
+                    with files.writing(self._home.accepted):
+                        files.write_at(self._home.accepted, 0, token.encode(), create=True)
             elif verdict.outcome == "refused":
                 log.warning("round %d: the coordinator refused the update: %s", entry.round, printable(verdict.reason))
             elif verdict.outcome == "not_needed":

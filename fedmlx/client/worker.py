@@ -170,7 +170,7 @@ class Worker:
                 self._reconcile()
             elif packets.kind(item) == packets.CHUNK:
                 if await self._receiver.deliver([item, *self._link.inbox.further_chunks()]):
-                    self._hear(None)
+                    self._heard()  # a verified chunk is a sign of life too
             elif item != packets.NUDGE_PACKET:
                 try:
                     if message := self._session.open(item):
@@ -179,8 +179,13 @@ class Worker:
                     if self._complaints.spend(1, self._clock()):
                         log.warning("ignored a packet that is not the coordinator's: %s", printable(str(error)))
 
-    def _hear(self, message: Message | None) -> None:
-        """None stands for a verified chunk, which is a sign of life too."""
+    def _heard(self) -> None:
+        self._heard_at, self._unanswered = self._clock(), 0
+        if self._cut_off:
+            self._cut_off = False
+            self._reconcile()
+
+    def _hear(self, message: Message) -> None:
         self._heard_at, self._cut_off, self._unanswered = self._clock(), False, 0
         match message:
             case Welcome():

@@ -24,16 +24,24 @@ class PublicKeys:
         """The party's address. The coordinator's is the federation's id."""
         return hashlib.sha256(self.raw).digest()[:16]
 
+    @cached_property
+    def _signing(self) -> Ed25519PublicKey:
+        return Ed25519PublicKey.from_public_bytes(self.raw[:32])
+
+    @cached_property
+    def _sealing(self) -> X25519PublicKey:
+        return X25519PublicKey.from_public_bytes(self.raw[32:])
+
     def verifies(self, signature: bytes, content: bytes) -> bool:
         try:
-            Ed25519PublicKey.from_public_bytes(self.raw[:32]).verify(signature, content)
+            self._signing.verify(signature, content)
         except InvalidSignature:
             return False
         return True
 
     def seal(self, content: bytes, context: bytes) -> bytes:
         """Raises ValueError for a sealing key that is no valid point."""
-        return _SUITE.encrypt(content, X25519PublicKey.from_public_bytes(self.raw[32:]), info=context)
+        return _SUITE.encrypt(content, self._sealing, info=context)
 
 
 @dataclass(frozen=True)

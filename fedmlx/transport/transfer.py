@@ -1,6 +1,6 @@
 """Blobs on the move: files as sources, chunks onto a link, and chunks from a link into a file.
 
-Hashing, sealing and the disk are all kept off the event loop.
+Hashing and writing are kept off the event loop. Sealing a few chunks costs less than handing them to a thread.
 """
 
 import asyncio
@@ -67,26 +67,16 @@ class Sender:
     async def run(self, sent: Callable[[Source, int], object] = lambda source, size: None) -> None:
         while await self._filled.wait():
             while self._queue:
-                await self._publish_next(sent)
+                await self._link.flush()  # of the batch before
+                for item in list(islice(self._queue, _SEALED_AT_ONCE)):
+                    del self._queue[item]
+                    if callable(item):
+                        item()
+                    else:
+                        topic, source, number = item
+                        self._link.publish(topic, packet := source.packet(number))
+                        sent(source, len(packet))
             self._filled.clear()
-
-    async def _publish_next(self, sent: Callable[[Source, int], object]) -> None:
-        batch: list[_Chunk] = []
-        for item in list(islice(self._queue, _SEALED_AT_ONCE)):
-            if not callable(item):
-                batch.append(item)
-            elif batch:
-                break
-            else:
-                del self._queue[item]
-                item()
-                return
-        sealed = await asyncio.to_thread(lambda: [source.packet(number) for _, source, number in batch])
-        await self._link.flush()  # of the batch before, which was leaving meanwhile
-        for (topic, source, number), packet in zip(batch, sealed, strict=True):
-            del self._queue[topic, source, number]
-            self._link.publish(topic, packet)
-            sent(source, len(packet))
 
 
 class _Fetch:
@@ -106,9 +96,8 @@ class _Fetch:
 
     def _write(self, offset: int, content: memoryview) -> None:
         # One that is given up is deleted before it is closed.
-        with files.writing(self._path), suppress(FileNotFoundError), self._path.open("r+b") as file:
-            file.seek(offset)
-            file.write(content)
+        with files.writing(self._path), suppress(FileNotFoundError):
+            files.write_at(self._path, offset, content)
 
 
 class Receiver:
@@ -168,13 +157,14 @@ class Receiver:
         on_disk = await asyncio.to_thread(_digests, path, manifest) if path.exists() else b""
         request = Request(peer, manifest, self._clock())
         with files.writing(path):
-            os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
+            files.write_at(path, 0, b"", create=True)
             self._fetches[request.blob] = fetch = _Fetch(request, Assembly(manifest, on_disk), path, advanced)
             try:
                 self._ask(fetch)
                 while not await within(_TICK, fetch.whole.wait()):
                     self._post(self.requests.tick(request, self._clock()))
-                os.truncate(path, manifest.size)
+                if on_disk:  # which may have been longer
+                    os.truncate(path, manifest.size)
             finally:
                 if self._fetches.get(request.blob) is fetch:
                     del self._fetches[request.blob]
