@@ -16,6 +16,7 @@ from fedmlx.cli import logs
 
 T = TypeVar("T")
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # as in malloc.h
 _STOP_WITHIN = 5.0
 
 
@@ -67,8 +68,21 @@ def despite_a_hung_task() -> Iterator[None]:
         _exit(0)
 
 
+def _keep_freed_memory() -> None:
+    """glibc would hand each round's buffers back to the kernel, which has to zero them again for the next round.
+
+    These are the highest thresholds that it would choose by itself.
+    """
+    if sys.platform == "linux":
+        import ctypes
+
+        for option, size in ((_M_MMAP_THRESHOLD, 32 * 2**20), (_M_TRIM_THRESHOLD, 64 * 2**20)):
+            ctypes.CDLL(None).mallopt(option, size)
+
+
 def run(main: Coroutine[Any, Any, T], *, daemon: bool = False) -> T:
     """Run to the end, or until SIGTERM or Ctrl-C. For a `daemon`, SIGTERM is a normal way to end."""
+    _keep_freed_memory()
     if not faulthandler.is_enabled() and sys.__stderr__:
         faulthandler.enable(sys.__stderr__)  # so that a segmentation fault or an abort says where it happened
 
