@@ -146,7 +146,7 @@ class Worker:
             )
         finally:
             try:
-                self._send(Goodbye(self._crashes.fatal))
+                self._send(Goodbye(None if self._strict else self._crashes.fatal))
                 await within(_GOODBYE, self._link.flush())
             finally:
                 await stop(link)

@@ -4,10 +4,12 @@ A wrapper only looks, unless it finds a fault, and does nothing on another threa
 """
 
 import sys
+import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -24,6 +26,10 @@ _RULES = {"binary_cross_entropy": _BINARY, "hinge_loss": _SIGNS, "margin_ranking
 _UNCHECKED_SHAPES = ("hinge_loss", "huber_loss", "log_cosh_loss", "kl_div_loss")
 # `_reduce` sees the labels of MLX's losses. The others index by what they computed, and looking would wait for it.
 _TRUSTED = ("mlx.nn.losses", "mlx.nn.layers.upsample", "mlx_lm.models.")
+
+_Place: TypeAlias = tuple[Any, str]  # a module or class, and a name in it
+_originals: dict[_Place, Any] = {}
+_inside, _lock = Counter[_Place](), threading.Lock()
 
 
 @lru_cache(256)
@@ -177,11 +183,11 @@ def _crossing(outputs: Any, targets: mx.array) -> str:
     )
 
 
-def _compare(batch: list[Any], product: bool, original: Callable[..., Any], one: mx.array, other: Any) -> Any:
+def _compare(product: bool, original: Callable[..., Any], one: mx.array, other: Any) -> Any:
     if (watch := local.watch) and _crossed(one, other):
         for label, outputs in ((one, other), (other, one)):
             # Labels against themselves make pairs on purpose, and a column times a vector is a common outer product.
-            meant = not any(label is part for part in batch) or (product and label.ndim > outputs.ndim)
+            meant = not any(label is part for part in local.batch) or (product and label.ndim > outputs.ndim)
             if not meant:
                 same = mx.array_equal(label.reshape(-1), outputs.reshape(-1), equal_nan=True)
                 if fault := watch.fault(Rule(np.logical_not, _crossing(outputs, label)), same):
@@ -190,21 +196,27 @@ def _compare(batch: list[Any], product: bool, original: Callable[..., Any], one:
 
 
 @contextmanager
-def _wrapped(wrappers: Mapping[tuple[Any, str], Callable[..., Any]]) -> Iterator[None]:
+def _wrapped(wrappers: Mapping[_Place, Callable[..., Any]]) -> Iterator[None]:
+    """Each is wrapped once, however many are inside: a thread that was given up as hung may never leave."""
+
     def around(wrapper: Callable[..., Any], original: Any) -> Callable[..., Any]:
         return lambda *arguments, **options: wrapper(original, *arguments, **options)
 
-    originals = {place: getattr(*place) for place in wrappers}
-    for (owner, name), original in originals.items():
-        setattr(owner, name, around(wrappers[owner, name], original))
+    with _lock:
+        for place in wrappers.keys() - _originals.keys():
+            _originals[place] = getattr(*place)
+            setattr(*place, around(wrappers[place], _originals[place]))
+        _inside.update(wrappers.keys())
     try:
         yield
     finally:
-        for (owner, name), original in originals.items():
-            setattr(owner, name, original)
+        with _lock:
+            _inside.subtract(wrappers.keys())
+            for place in (place for place in wrappers if not _inside[place]):
+                setattr(*place, _originals.pop(place))
 
 
-_WRAPPERS: dict[tuple[Any, str], Callable[..., Any]] = {
+_WRAPPERS: dict[_Place, Callable[..., Any]] = {
     (nn.losses, "_reduce"): _reduce,
     (mx, "take"): partial(_take, None),
     (mx, "take_along_axis"): partial(_take, -1),
@@ -223,7 +235,9 @@ def checking(data: Any, whose: str, training: bool) -> Iterator[Watch]:
 @contextmanager
 def checking_shapes(batch: datasets.Batch) -> Iterator[None]:
     """For arithmetic that the task does on this batch's labels. It slows every operation, and one batch is enough."""
-    parts = datasets.arrays(batch)[1:]
-    names = ("__sub__", "__eq__", "__ne__", "__mul__")
-    with _wrapped({(mx.array, name): partial(_compare, parts, name == "__mul__") for name in names}):
-        yield
+    names, local.batch = ("__sub__", "__eq__", "__ne__", "__mul__"), datasets.arrays(batch)[1:]
+    try:
+        with _wrapped({(mx.array, name): partial(_compare, name == "__mul__") for name in names}):
+            yield
+    finally:
+        local.batch = ()

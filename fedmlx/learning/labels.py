@@ -6,7 +6,7 @@ code knows what is a label, so `label_hooks` brings each one here from the place
 
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,6 +28,7 @@ _MARKED = 1e9
 
 class _Local(threading.local):
     watch: "Watch | None" = None
+    batch: Sequence[Any] = ()  # the arrays that may be labels, while shapes are being checked
     uncompiled = False
 
 

@@ -179,7 +179,7 @@ class GlobalModel:
                 value = np.maximum(value, 0) if name.endswith("running_var") else value  # after noise, or an attack
                 weights[name] = mx.array(value).astype(weights[name].dtype)
             masters, training, metrics = self._optimized(before, changes, number)
-            weights |= _kept_by_rule(SHARED, "shared", context.shared)
+            weights |= tensors.prefixed(SHARED, context.shared)
             setting, difference = self.config.server.compression, None
             if setting == "none":
                 published = {name: value.astype(weights[name].dtype) for name, value in masters.items()}
@@ -187,7 +187,7 @@ class GlobalModel:
                 published, parts = differences.towards(setting, weights, masters)
                 difference = {name: value for name, value in weights.items() if name not in masters} | parts
             lossy = (name for name in masters if difference or weights[name].dtype != mx.float32)
-            training |= {_MASTER + name: masters[name] for name in lossy} | _kept_by_rule(_RULE, "state", context.state)
+            training |= {_MASTER + name: masters[name] for name in lossy} | tensors.prefixed(_RULE, context.state)
             after = _evaluated(Checkpoint(weights | published, training, difference))
             if broken := _not_finite(after.weights):
                 raise self._diverged(broken)
@@ -238,7 +238,7 @@ class GlobalModel:
         result = rule(updates, context)
         if not hasattr(result, "items"):
             raise FedmlxError("the aggregation rule must return a dict with a change for each of context.names")
-        arrays = {name: _from_rule(change, f"its result[{name!r}]") for name, change in result.items()}
+        arrays = {name: tensors.as_array(c, f"the aggregation rule's result[{name!r}]") for name, c in result.items()}
         changes = {name: np.array(change.astype(mx.float32), order="C") for name, change in arrays.items()}
         needed = {name: list(self.layout.tensors[name].shape) for name in context.names}
         if wrong := mismatches(needed, {name: list(c.shape) for name, c in changes.items()}, "in the rule's result"):
@@ -281,18 +281,3 @@ def _not_finite(weights: Tensors) -> list[str]:
 def _evaluated(checkpoint: Checkpoint) -> Checkpoint:
     mx.eval(checkpoint.weights, checkpoint.training)
     return checkpoint
-
-
-def _from_rule(value: object, place: str) -> mx.array:
-    try:
-        return tensors.as_array(value)
-    except (FedmlxError, TypeError, ValueError, RuntimeError):
-        raise FedmlxError(
-            f"the aggregation rule put a {type(value).__name__} in {place}, which takes only numbers and arrays of them"
-        ) from None
-
-
-def _kept_by_rule(prefix: str, field: str, arrays: Arrays) -> Tensors:
-    if odd := [name for name in arrays if not isinstance(name, str)]:
-        raise FedmlxError(f"the aggregation rule put the key {odd[0]!r} in context.{field}; its keys must be strings")
-    return {prefix + name: _from_rule(value, f"context.{field}[{name!r}]") for name, value in arrays.items()}

@@ -7,10 +7,9 @@ import asyncio
 import os
 import threading
 import weakref
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 from typing import TypeAlias
 
@@ -49,7 +48,7 @@ class Sender:
 
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._queue: dict[_Chunk | Callable[[], object], None] = {}
+        self._queue = OrderedDict[_Chunk | Callable[[], object], None]()
         self._filled = asyncio.Event()
 
     def send(self, topic: str, source: Source, numbers: Iterable[int]) -> None:
@@ -66,16 +65,18 @@ class Sender:
 
     async def run(self, sent: Callable[[Source, int], object] = lambda source, size: None) -> None:
         while await self._filled.wait():
+            published = 0
             while self._queue:
-                await self._link.flush()  # of the batch before
-                for item in list(islice(self._queue, _SEALED_AT_ONCE)):
-                    del self._queue[item]
-                    if callable(item):
-                        item()
-                    else:
-                        topic, source, number = item
-                        self._link.publish(topic, packet := source.packet(number))
-                        sent(source, len(packet))
+                if not callable(item := next(iter(self._queue))) and published % _SEALED_AT_ONCE == 0:
+                    await self._link.flush()  # of the batch before
+                del self._queue[item]
+                if callable(item):
+                    item()
+                else:
+                    topic, source, number = item
+                    self._link.publish(topic, packet := source.packet(number))
+                    sent(source, len(packet))
+                    published += 1
             self._filled.clear()
 
 

@@ -29,7 +29,7 @@ WRONG_TYPE = {
     "evaluate": "metrics as a list",
     "metrics": "metrics as a str",
     "prepare": "prepare must store mx.arrays",
-    "rule": r"rule put a str in its result\['w'\]",
+    "rule": r"rule's result\['w'\] is .* must be a number",
     "train": "training removed or reshaped w",
 }
 HARMLESS = {("on_round", "nan"), ("on_round", "wrong type"), ("evaluate", "nan"), ("metrics", "nan")}

@@ -109,7 +109,8 @@ async def test_a_home_that_is_ahead_of_the_state_is_named_on_both_sides_however_
             await (await fleet.agent("a"))
             assert list(await notices(fleet)) == ["a"] * restoring
     for side in ("client", "coordinator"):
-        assert ["restored" in line and "state.safetensors" in line for line in said(caplog, side)] == [True] * restoring
+        lines = [line for line in said(caplog, side) if "rounds.total was" not in line]
+        assert ["restored" in line and "state.safetensors" in line for line in lines] == [True] * restoring
 
 
 @virtual

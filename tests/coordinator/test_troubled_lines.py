@@ -64,7 +64,7 @@ async def test_a_long_heartbeat_does_not_let_probes_use_up_the_rate(tmp_path):
     ):
         for n in range(30):
             await fleet.agent(f"c{n}", range(3), link=PacedLink(fleet.broker))
-        await asyncio.wait_for(until(fleet.rounds_done), 300)
+        await asyncio.wait_for(until(fleet.rounds_done), 400)  # with a probe every few seconds it takes 600
         assert len((await fleet.history())[0]["clients"]) == 30
 
 

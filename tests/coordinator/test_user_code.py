@@ -153,9 +153,9 @@ async def test_a_hang_is_given_up_by_the_real_clock(monkeypatch):
 @pytest.mark.parametrize(
     ("field", "content", "message"),
     [
-        ("shared", {"note": "text"}, r"a str in context.shared\['note'\]"),
-        ("state", {"last": None}, r"a NoneType in context.state\['last'\]"),
-        ("state", {1: np.ones(1)}, "the key 1 in context.state"),
+        ("shared", {"note": "text"}, r"context.shared\['note'\] is 'text', but it must be a number"),
+        ("state", {"last": None}, r"context.state\['last'\] is None, but it must be a number"),
+        ("state", {1: np.ones(1)}, "context.state has the key 1"),
         ("shared", {"c": np.array([np.nan])}, "the aggregation rule would leave NaN or infinity in shared/c"),
     ],
 )

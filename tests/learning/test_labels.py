@@ -1,5 +1,7 @@
 """Labels and indices that a loss cannot mean are named, and those that it can are left alone."""
 
+import threading
+
 import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
@@ -8,6 +10,7 @@ import pytest
 from mlx.nn.losses import binary_cross_entropy, cross_entropy
 
 from fedmlx import FedmlxError, Task, simulate
+from fedmlx.learning import label_hooks
 from tests.support import linear
 
 X = np.random.default_rng(0).normal(size=(6, 3)).astype(np.float32)
@@ -181,3 +184,22 @@ async def test_mlx_is_left_as_it_was():
     with pytest.raises(FedmlxError):
         await run(Task(model, entropy), (X, last(3)))
     assert functions() == before
+
+
+async def test_a_call_that_was_given_up_as_hung_does_not_spoil_later_checks():
+    inside, over = threading.Event(), threading.Event()
+
+    def hung():
+        with label_hooks.checking(None, "another", training=True), label_hooks.checking_shapes((X, X)):
+            inside.set()
+            over.wait()
+
+    (thread := threading.Thread(target=hung)).start()
+    try:
+        inside.wait()
+        await run(Task(model, entropy), (X, GOOD.astype(np.float32)))
+        with pytest.raises(FedmlxError, match="oslo's data has the label 3, but the model has 3 outputs"):
+            await run(Task(model, entropy), (X, last(3)))
+    finally:
+        over.set()
+        thread.join()
