@@ -14,6 +14,7 @@ HORIZON = 0.7  # seconds
 _FLOOR = 2  # chunks: one that is crossing, and one behind it so that the line does not idle
 _GROWTH = 2.5  # times a round trip, while a line shows no sign of filling
 _NEAR = 0.025  # seconds within which a peer gains nothing from more than one request's worth of chunks
+_QUEUE = 16 * 2**20  # bytes beyond what fills the line. On a very fast one, more would only cost the broker memory.
 
 
 @dataclass
@@ -59,13 +60,15 @@ class FleetBound:
     _bytes: float = 0.0
     _fastest: float = 0.0  # bytes a second
     _lowered_at: float = -math.inf
+    _least: float = HORIZON  # latency
 
     def bytes(self, chunk_size: int) -> float:
-        return min(max(self._bytes, _FLOOR * chunk_size), FLEET_WINDOW * chunk_size)
+        useful = _QUEUE + _GROWTH * self.peak * self._least
+        return min(max(self._bytes, _FLOOR * chunk_size), useful, FLEET_WINDOW * chunk_size)
 
     def measure(self, latency: float, carried: int, queued: bool, now: float) -> None:
         self.latency, rate = latency, carried / latency
-        self.peak = max(self.peak, rate)
+        self.peak, self._least = max(self.peak, rate), min(self._least, latency)
         if now - latency < self._lowered_at:  # it set out into the queue that is now draining
             return
         if queued:
