@@ -86,7 +86,10 @@ class Conditions:
 
     async def check_memory(self) -> None:
         """Resting frees neither the model nor the data, so an agent that is over its cap with those alone must end."""
-        if self.cap and (held := await compute(hardware.idle_memory)) > self.cap:
+        if not self.cap:
+            return
+        await compute(int)  # work that was stopped holds its arrays, through its exception, until the loop has seen it
+        if (held := await compute(hardware.idle_memory)) > self.cap:
             raise FedmlxError(
                 f"the agent takes {_shown(held)} without training, over its cap of {_shown(self.cap)}; "
                 "raise --max-memory"
