@@ -28,7 +28,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from fedmlx import blas, config, lm
 from fedmlx.learning import tensors
-from fedmlx.learning.learner import Learner, Work
+from fedmlx.learning.local.learner import Learner, Work
 
 ON_CPU = mx.default_device().type == mx.cpu
 LORA = {"rank": 8, "scale": 20.0, "dropout": 0.0}

@@ -9,8 +9,8 @@ from fedmlx.errors import FedmlxError
 if TYPE_CHECKING:
     from fedmlx.client.agent import Agent
     from fedmlx.coordinator.api import Coordinator, Result
-    from fedmlx.coordinator.exports import parameters
-    from fedmlx.learning.aggregation import RuleContext, Update
+    from fedmlx.coordinator.reports.export import parameters
+    from fedmlx.learning.server.fold import RuleContext, Update
     from fedmlx.simulation.run import simulate
     from fedmlx.task import Context, Schema, Task
 
@@ -34,11 +34,11 @@ _HOMES = {
     "Context": "task",
     "Coordinator": "coordinator.api",
     "Result": "coordinator.api",
-    "RuleContext": "learning.aggregation",
+    "RuleContext": "learning.server.fold",
     "Schema": "task",
     "Task": "task",
-    "Update": "learning.aggregation",
-    "parameters": "coordinator.exports",
+    "Update": "learning.server.fold",
+    "parameters": "coordinator.reports.export",
     "simulate": "simulation.run",
 }
 

@@ -24,7 +24,7 @@ def federation(tmp_path: Path) -> Callable[..., "Result"]:
     """
 
     def run(task: TaskSource, shards: Mapping[str, Any], config: Mapping[str, Any] | None = None) -> "Result":
-        from fedmlx.learning.thread import settle
+        from fedmlx.learning.runtime.thread import settle
 
         settle(task, shards, config)
         rounds = {"total": 3, "min_clients": min(2, len(shards))}

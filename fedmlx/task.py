@@ -43,7 +43,7 @@ class Schema:
 
     def read(self, path: str | Path) -> tuple[np.ndarray, ...]:
         """The arrays that the default loader makes of a file or folder, for a script or a task's own `load`."""
-        from fedmlx.learning import readers
+        from fedmlx.data import readers
 
         return readers.read(Path(path), self)
 

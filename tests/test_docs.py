@@ -13,7 +13,7 @@ import typer
 import fedmlx
 from fedmlx.cli import app
 from fedmlx.config import optimizers, parse, tables
-from fedmlx.coordinator.schema import MIGRATIONS
+from fedmlx.coordinator.storage.schema import MIGRATIONS
 from fedmlx.protocol.messages import KINDS
 from tests.support.pages import blocks, prose
 from tests.support.processes import ROOT

@@ -13,9 +13,9 @@ import pytest
 from fedmlx import Agent, Coordinator, FedmlxError, Schema, parameters, simulate
 from fedmlx.config import load, parse
 from fedmlx.config.parsing import assigned
-from fedmlx.coordinator import exports
-from fedmlx.coordinator.folder import StateFolder
-from fedmlx.coordinator.store import open_store
+from fedmlx.coordinator.reports import export
+from fedmlx.coordinator.storage.folder import StateFolder
+from fedmlx.coordinator.storage.store import open_store
 from tests.support import linear
 
 WRITTEN = {
@@ -112,7 +112,7 @@ async def test_an_export_builds_the_task_with_options_that_json_cannot_hold(tmp_
     config = linear.config(1, task=f"{__name__}:bounded", options={"bound": np.inf})
     await simulate(bounded, linear.SHARDS, config, state=tmp_path)
     async with open_store(StateFolder(tmp_path)) as store:
-        await exports.write(store, parse(config), Path(), tmp_path / "model.npz", None, None)
+        await export.write(store, parse(config), Path(), tmp_path / "model.npz", None, None)
     expected = linear.FEDAVG["after_each_round"][0]
     np.testing.assert_allclose(linear.vector(np.load(tmp_path / "model.npz")), expected, atol=1e-6)
 

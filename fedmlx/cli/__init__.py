@@ -14,25 +14,25 @@ from fedmlx.errors import FedmlxError
 # For each command, the module that has a function of that name, and its line in `fedmlx --help`.
 _COMMANDS = {
     "demo": ("demo", "Run a whole federation on this machine."),
-    "init": ("setting_up", "Write a federation's folder that runs as it is."),
-    "coordinator": ("coordinating", "Run the coordinator, or resume its run."),
-    "invite": ("setting_up", "Print an invite, all that a client needs to join."),
-    "client": ("joining", "Train on this machine's data, which never leaves it."),
-    "simulate": ("simulating", "Run the whole federation with no broker."),
-    "status": ("inspecting", "Show where the run stands, and what it waits for."),
-    "history": ("inspecting", "Show one row for each round."),
-    "clients": ("inspecting", "List the clients and the open invites."),
-    "pause": ("controlling", "Open no new round after this one."),
-    "resume": ("controlling", "Go on after a pause or a stop."),
-    "stop": ("controlling", "End the run after this round."),
-    "set": ("controlling", "Change learning rates, round settings or the total."),
+    "init": ("federation", "Write a federation's folder that runs as it is."),
+    "coordinator": ("coordinator", "Run the coordinator, or resume its run."),
+    "invite": ("federation", "Print an invite, all that a client needs to join."),
+    "client": ("client", "Train on this machine's data, which never leaves it."),
+    "simulate": ("simulate", "Run the whole federation with no broker."),
+    "status": ("reports", "Show where the run stands, and what it waits for."),
+    "history": ("reports", "Show one row for each round."),
+    "clients": ("reports", "List the clients and the open invites."),
+    "pause": ("control", "Open no new round after this one."),
+    "resume": ("control", "Go on after a pause or a stop."),
+    "stop": ("control", "End the run after this round."),
+    "set": ("control", "Change learning rates, round settings or the total."),
     "dashboard": ("dashboard", "Show a run in the browser."),
-    "parameters": ("inspecting", "Show the global parameters of a kept round."),
-    "export": ("inspecting", "Write the model of a kept round."),
-    "audit": ("auditing", "Check every stored signature and digest."),
-    "withdraw": ("setting_up", "Close an invite."),
-    "revoke": ("setting_up", "Shut a client out, at once and for good."),
-    "rollback": ("setting_up", "Go back to a kept round."),
+    "parameters": ("reports", "Show the global parameters of a kept round."),
+    "export": ("reports", "Write the model of a kept round."),
+    "audit": ("audit", "Check every stored signature and digest."),
+    "withdraw": ("federation", "Close an invite."),
+    "revoke": ("federation", "Shut a client out, at once and for good."),
+    "rollback": ("federation", "Go back to a kept round."),
     "doctor": ("doctor", "Check how this machine trains, and reaches a broker."),
 }
 
@@ -41,7 +41,7 @@ class _Commands(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         module, summary = _COMMANDS[name]
         alone = typer.Typer(add_completion=False, rich_markup_mode=None)
-        alone.command(name, short_help=summary)(getattr(import_module(f"fedmlx.cli.{module}"), name))
+        alone.command(name, short_help=summary)(getattr(import_module(f"fedmlx.cli.commands.{module}"), name))
         return typer.main.get_command(alone)
 
     def __iter__(self) -> Iterator[str]:

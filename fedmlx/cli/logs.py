@@ -41,7 +41,7 @@ def handler(form: str) -> logging.Handler:
     """Its level is the lowest that it has a use for."""
     made: logging.Handler
     if form == "text" and sys.stderr.isatty():
-        from fedmlx.cli.bars import Bars
+        from fedmlx.cli.progress_bars import Bars
 
         made = Bars(logging.DEBUG)
     else:

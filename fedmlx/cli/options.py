@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Literal, TypeAlias, TypeVar
 import typer
 
 from fedmlx.cli import process
-from fedmlx.coordinator.folder import StateFolder
-from fedmlx.coordinator.store import Store, open_store
+from fedmlx.coordinator.storage.folder import StateFolder
+from fedmlx.coordinator.storage.store import Store, open_store
 from fedmlx.errors import FedmlxError
 
 if TYPE_CHECKING:

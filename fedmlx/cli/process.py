@@ -52,7 +52,7 @@ def despite_a_hung_task() -> Iterator[None]:
     """End the process after this block even if the task never returns, which Python would wait for as it exits."""
 
     def hung() -> bool:
-        from fedmlx.learning.thread import executor
+        from fedmlx.learning.runtime.thread import executor
 
         return not wait([executor.submit(int)], _STOP_WITHIN).done
 

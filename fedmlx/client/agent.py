@@ -11,14 +11,14 @@ from fedmlx import files
 from fedmlx.client.awake import Awake
 from fedmlx.client.conditions import Conditions
 from fedmlx.client.crashes import LOADING, Crashes
-from fedmlx.client.floor import Floor
 from fedmlx.client.home import Card, Home
 from fedmlx.client.known_brokers import KnownBrokers
 from fedmlx.client.training import Training
 from fedmlx.client.worker import Worker
 from fedmlx.concurrency import Service, race
-from fedmlx.learning import hardware
-from fedmlx.learning.thread import compute, settle
+from fedmlx.learning.runtime import hardware
+from fedmlx.learning.runtime.thread import compute, settle
+from fedmlx.privacy.local import Floor
 from fedmlx.protocol.invites import BrokerAccess, Invite
 from fedmlx.task import TaskSource
 from fedmlx.transport.mqtt import MqttLink

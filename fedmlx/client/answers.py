@@ -7,12 +7,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from fedmlx.client.floor import Floor
 from fedmlx.client.outbox import WITHHELD, Answer
 from fedmlx.client.training import Training
 from fedmlx.errors import FedmlxError
-from fedmlx.learning import noise
-from fedmlx.learning.data import Unusable
+from fedmlx.learning.datasets import Unusable
+from fedmlx.privacy import noise
+from fedmlx.privacy.local import Floor
 from fedmlx.protocol.messages import Assignment, Failure, Update
 from fedmlx.protocol.objections import objection
 from fedmlx.text import figures, printable

@@ -12,8 +12,8 @@ from typing import NoReturn
 import psutil
 
 from fedmlx.errors import FedmlxError
-from fedmlx.learning import hardware
-from fedmlx.learning.thread import compute
+from fedmlx.learning.runtime import hardware
+from fedmlx.learning.runtime.thread import compute
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ import msgspec
 from msgspec.structs import replace
 
 from fedmlx import files
-from fedmlx.client.floor import Floor
 from fedmlx.client.home import Home
+from fedmlx.privacy.local import Floor
 from fedmlx.protocol.blobs import Source
 from fedmlx.protocol.messages import Failure, Update, Verdict
 from fedmlx.text import printable

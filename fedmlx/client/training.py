@@ -11,13 +11,13 @@ from typing import Any, cast
 import msgspec
 import numpy as np
 
+from fedmlx import export
 from fedmlx.config.tables import Client
 from fedmlx.errors import FedmlxError
 from fedmlx.layout import Job
-from fedmlx.learning import data as datasets
-from fedmlx.learning import differences, evaluation, export, tensors
-from fedmlx.learning.learner import Alteration, Learner, Product, Work
-from fedmlx.learning.thread import compute
+from fedmlx.learning import datasets, differences, evaluation, tensors
+from fedmlx.learning.local.learner import Alteration, Learner, Product, Work
+from fedmlx.learning.runtime.thread import compute
 from fedmlx.protocol.limits import MAX_METRIC_NAME, MAX_METRICS
 from fedmlx.protocol.messages import Assignment, Difference, Profile
 from fedmlx.task import Task, TaskSource, configured

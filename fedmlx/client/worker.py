@@ -13,14 +13,15 @@ import msgspec
 from fedmlx.client.answers import answer
 from fedmlx.client.crashes import LOADING, Crashes
 from fedmlx.client.downloads import COORDINATOR, Downloads
-from fedmlx.client.floor import Floor
 from fedmlx.client.home import Card, Home
 from fedmlx.client.outbox import Answer, Outbox
 from fedmlx.client.session import Session
 from fedmlx.client.training import Training
 from fedmlx.concurrency import Tasks, race, stop, within
+from fedmlx.privacy.local import Floor
 from fedmlx.protocol import abilities, packets
 from fedmlx.protocol.envelope import BadPacket
+from fedmlx.protocol.flow.requests import probe_slack
 from fedmlx.protocol.invites import BrokerAccess, Invite
 from fedmlx.protocol.keys import Identity
 from fedmlx.protocol.limits import MAX_AWAITED, MISSED_HEARTBEATS, Allowance
@@ -40,7 +41,6 @@ from fedmlx.protocol.messages import (
     Want,
     Welcome,
 )
-from fedmlx.protocol.requests import probe_slack
 from fedmlx.text import printable
 from fedmlx.transport.link import Link, Status
 from fedmlx.transport.transfer import Receiver, Sender

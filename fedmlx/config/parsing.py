@@ -15,7 +15,7 @@ import msgspec
 import msgspec.inspect as types
 from msgspec.structs import fields, replace
 
-from fedmlx.config import optimizers, rules
+from fedmlx.config import checks, optimizers
 from fedmlx.config.tables import Client, Config, Rounds, Stepping, Table
 from fedmlx.errors import FedmlxError, suggest
 from fedmlx.values import DEEPEST, plain, too_deep
@@ -95,7 +95,7 @@ def parse(raw: Mapping[str, Any], folder: Path = Path()) -> Config:
     _gather_options(_table(raw, "server"), "server", buffered)
     _gather_options(_table(raw, "client"), "client", buffered)
     config = table_of(raw, Config, "")
-    rules.check(config)
+    checks.check(config)
     return config
 
 
@@ -170,7 +170,7 @@ def changed(config: Config, settings: Mapping[str, Any]) -> Config:
         table = getattr(config, section)
         kind = next(field.type for field in fields(table) if field.name == name)
         config = replace(config, **{section: replace(table, **{name: _value(value, kind, key)})})
-    rules.check(config)
+    checks.check(config)
     return config
 
 

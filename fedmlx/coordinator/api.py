@@ -16,16 +16,18 @@ from fedmlx import files
 from fedmlx.concurrency import Service, race
 from fedmlx.config import FILE, Config, addresses, parse
 from fedmlx.config.parsing import read, with_functions
-from fedmlx.coordinator import membership, reports, stored_settings
+from fedmlx.coordinator import reports
+from fedmlx.coordinator.commit import Ledger
 from fedmlx.coordinator.daemon import Daemon
-from fedmlx.coordinator.events import Effect, Stage
-from fedmlx.coordinator.folder import StateFolder
-from fedmlx.coordinator.ledger import Ledger
-from fedmlx.coordinator.store import Store, open_store
+from fedmlx.coordinator.network import membership
+from fedmlx.coordinator.rounds.events import Effect, Stage
+from fedmlx.coordinator.storage import stored_settings
+from fedmlx.coordinator.storage.folder import StateFolder
+from fedmlx.coordinator.storage.store import Store, open_store
 from fedmlx.errors import FedmlxError
-from fedmlx.learning import hardware
-from fedmlx.learning.server import GlobalModel
-from fedmlx.learning.thread import compute, settle
+from fedmlx.learning.runtime import hardware
+from fedmlx.learning.runtime.thread import compute, settle
+from fedmlx.learning.server.global_model import GlobalModel
 from fedmlx.protocol.blobs import CHUNK_OVERHEAD
 from fedmlx.protocol.envelope import LARGEST_CONTROL_PACKET
 from fedmlx.protocol.invites import BrokerAccess

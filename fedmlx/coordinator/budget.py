@@ -7,13 +7,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from fedmlx.config import Config
-from fedmlx.coordinator import versions
-from fedmlx.coordinator.draws import Usage
-from fedmlx.coordinator.store import Transaction
+from fedmlx.coordinator.rounds.selection import Usage
+from fedmlx.coordinator.storage import versions
+from fedmlx.coordinator.storage.store import Transaction
 from fedmlx.errors import FedmlxError
 from fedmlx.layout import Layout
-from fedmlx.learning import accounting
-from fedmlx.learning.accounting import Mechanism
+from fedmlx.privacy import accounting
+from fedmlx.privacy.accounting import Mechanism
 from fedmlx.protocol.messages import Secrecy
 from fedmlx.task import Task
 

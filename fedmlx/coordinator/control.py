@@ -12,8 +12,8 @@ import msgspec
 
 from fedmlx.config import Config
 from fedmlx.config.parsing import changed, setting
-from fedmlx.coordinator import stored_settings
-from fedmlx.coordinator.store import Store, Transaction, to_json
+from fedmlx.coordinator.storage import stored_settings
+from fedmlx.coordinator.storage.store import Store, Transaction, to_json
 from fedmlx.errors import FedmlxError
 
 log = logging.getLogger(__name__)

@@ -15,10 +15,16 @@ import msgspec
 from fedmlx import files
 from fedmlx.concurrency import race, within
 from fedmlx.config import Config
-from fedmlx.coordinator import assignments, checkpoints, control, membership, versions
-from fedmlx.coordinator.desk import Desk
-from fedmlx.coordinator.distribution import Distribution
-from fedmlx.coordinator.events import (
+from fedmlx.coordinator import control
+from fedmlx.coordinator.commit import Ledger
+from fedmlx.coordinator.network import membership
+from fedmlx.coordinator.network.downloads import Distribution
+from fedmlx.coordinator.network.gateway import Gateway
+from fedmlx.coordinator.network.presence import Presence
+from fedmlx.coordinator.network.refusals import Refusals
+from fedmlx.coordinator.network.sessions import Desk
+from fedmlx.coordinator.network.uploads import Uploads
+from fedmlx.coordinator.rounds.events import (
     Assign,
     Close,
     Commit,
@@ -33,17 +39,14 @@ from fedmlx.coordinator.events import (
     Ticket,
     Transferred,
 )
-from fedmlx.coordinator.gateway import Gateway
-from fedmlx.coordinator.housekeeping import Housekeeping
-from fedmlx.coordinator.ledger import Ledger
-from fedmlx.coordinator.presence import Presence
-from fedmlx.coordinator.refusals import Refusals
-from fedmlx.coordinator.rounds import Rounds
-from fedmlx.coordinator.store import Store
-from fedmlx.coordinator.uploads import Uploads
+from fedmlx.coordinator.rounds.state_machine import Rounds
+from fedmlx.coordinator.status_file import Housekeeping
+from fedmlx.coordinator.storage import assignments, checkpoints, versions
+from fedmlx.coordinator.storage.store import Store
 from fedmlx.coordinator.user_code import Failed
 from fedmlx.errors import listing
-from fedmlx.learning import schedules, screening
+from fedmlx.learning import schedules
+from fedmlx.learning.server import screening
 from fedmlx.protocol import abilities
 from fedmlx.protocol.invites import BrokerAccess
 from fedmlx.protocol.messages import Assignment, Profile, Verdict, Welcome

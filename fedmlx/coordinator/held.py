@@ -9,11 +9,12 @@ from collections.abc import Sequence
 import msgspec
 
 from fedmlx.config.tables import Aggregation
-from fedmlx.coordinator.events import Refused
-from fedmlx.coordinator.folder import StateFolder
+from fedmlx.coordinator.rounds.events import Refused
+from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.layout import Layout
-from fedmlx.learning import compression, screening
-from fedmlx.learning.aggregation import Update
+from fedmlx.learning import compression
+from fedmlx.learning.server import screening
+from fedmlx.learning.server.fold import Update
 
 _OUTLIER = 1000  # times the usual size. Honest sums over sites of unlike sizes can differ a hundredfold.
 

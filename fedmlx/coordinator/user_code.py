@@ -16,12 +16,12 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from fedmlx import files
-from fedmlx.coordinator.store import Store
+from fedmlx.coordinator.storage.store import Store
 from fedmlx.errors import FedmlxError
-from fedmlx.learning.executor import Hung
-from fedmlx.learning.server import Diverged
-from fedmlx.learning.thread import compute
-from fedmlx.learning.time_limits import TimeLimits
+from fedmlx.learning.runtime.executor import Hung
+from fedmlx.learning.runtime.thread import compute
+from fedmlx.learning.runtime.time_limits import TimeLimits
+from fedmlx.learning.server.global_model import Diverged
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from statistics import median, median_low
 
 from msgspec import Struct
 
-from fedmlx.coordinator.store import Transaction, to_json
+from fedmlx.coordinator.storage.store import Transaction, to_json
 
 _SELECT = (
     "SELECT client, round, version, committed, assigned, began, offered, received, closed, verdict, reason, norm, "

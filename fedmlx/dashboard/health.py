@@ -3,7 +3,7 @@
 import time
 from typing import Literal, TypeAlias
 
-from fedmlx.coordinator.folder import StateFolder
+from fedmlx.coordinator.storage.folder import StateFolder
 
 Health: TypeAlias = Literal["ok", "starting", "stuck", "stopped"]
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from fedmlx.coordinator import versions
-from fedmlx.coordinator.store import Store, Transaction
+from fedmlx.coordinator.storage import versions
+from fedmlx.coordinator.storage.store import Store, Transaction
 from fedmlx.dashboard import advice, attempts
 from fedmlx.dashboard.attempts import Form
 from fedmlx.dashboard.snapshot import Snapshot

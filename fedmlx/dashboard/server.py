@@ -12,8 +12,8 @@ from aiohttp import hdrs, web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from fedmlx.coordinator import versions
-from fedmlx.coordinator.folder import StateFolder
+from fedmlx.coordinator.storage import versions
+from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.dashboard import page, prometheus
 from fedmlx.dashboard.access import Door
 from fedmlx.dashboard.advice import Commands

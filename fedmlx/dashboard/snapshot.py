@@ -12,12 +12,12 @@ from typing import Any
 import msgspec
 
 from fedmlx.coordinator import reports
-from fedmlx.coordinator.folder import StateFolder
-from fedmlx.coordinator.store import Store, open_store
+from fedmlx.coordinator.storage.folder import StateFolder
+from fedmlx.coordinator.storage.store import Store, open_store
 from fedmlx.dashboard import attempts
 from fedmlx.dashboard.attempts import Attempt
 from fedmlx.dashboard.health import health, simulated
-from fedmlx.dashboard.past import Past, caught_up
+from fedmlx.dashboard.history import Past, caught_up
 
 CONDITIONS = ("starting", "running", "paused", "finished", "stuck", "stopped")
 CLIENT_STATES = ("idle", "preparing", "fetching", "training", "uploading", "resting", "finished", "offline", "revoked")

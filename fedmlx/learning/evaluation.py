@@ -11,8 +11,8 @@ import mlx.nn as nn
 import numpy as np
 
 from fedmlx.errors import FedmlxError
-from fedmlx.learning import data as datasets
-from fedmlx.learning import label_hooks, labels, tensors
+from fedmlx.learning import datasets, tensors
+from fedmlx.learning.local import label_hooks, labels
 from fedmlx.task import Task
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from fedmlx.data.readers.names import fold
 from fedmlx.errors import FedmlxError, listing
 from fedmlx.layout import EXTRAS, SHARED, Layout, Role, Tensor
 from fedmlx.learning import tensors
-from fedmlx.learning.readers.names import fold
 from fedmlx.task import Schema, Task
 
 Place = tuple[int, object]  # a container's id, and a key

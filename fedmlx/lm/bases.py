@@ -15,7 +15,8 @@ from huggingface_hub import snapshot_download
 from mlx_lm import utils
 
 from fedmlx.errors import FedmlxError
-from fedmlx.learning import hardware, tensors
+from fedmlx.learning import tensors
+from fedmlx.learning.runtime import hardware
 from fedmlx.lm.options import Options, folder_of
 from fedmlx.text import printable
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from fedmlx.config import Config
 from fedmlx.errors import FedmlxError
-from fedmlx.learning import data as datasets
-from fedmlx.learning.learner import Alteration, Product, Work
+from fedmlx.learning import datasets
+from fedmlx.learning.local.learner import Alteration, Product, Work
 
 
 def hostile(config: Config, names: Collection[str]) -> list[str]:

@@ -16,7 +16,7 @@ from dask.utils import parse_timedelta
 from distributed import KilledWorker
 
 from fedmlx.errors import FedmlxError
-from fedmlx.learning.learner import Product
+from fedmlx.learning.local.learner import Product
 from fedmlx.simulation import remote
 
 log = logging.getLogger(__name__)

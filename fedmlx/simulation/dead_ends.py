@@ -5,11 +5,12 @@ import logging
 from collections import Counter
 from collections.abc import Collection
 
-from fedmlx.config.rules import ROBUST_RULES
-from fedmlx.coordinator import reports, stored_settings
+from fedmlx.config.checks import ROBUST_RULES
+from fedmlx.coordinator import reports
 from fedmlx.coordinator.api import Run
 from fedmlx.coordinator.daemon import Daemon
-from fedmlx.coordinator.events import Close, Commit, Effect, Hold
+from fedmlx.coordinator.rounds.events import Close, Commit, Effect, Hold
+from fedmlx.coordinator.storage import stored_settings
 from fedmlx.errors import FedmlxError
 
 log = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import cloudpickle
 
-from fedmlx.learning import thread
-from fedmlx.learning.learner import Learner, Product, Work
+from fedmlx.learning.local.learner import Learner, Product, Work
+from fedmlx.learning.runtime import thread
 
 ADVICE = "It may have run out of memory, or crashed in the task; with no workers, the simulation shows which"
 

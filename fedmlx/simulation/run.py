@@ -18,12 +18,12 @@ from fedmlx.client.home import Home
 from fedmlx.client.worker import Worker
 from fedmlx.concurrency import race
 from fedmlx.config import Config
-from fedmlx.coordinator import membership
 from fedmlx.coordinator.api import ConfigSource, Result, Run, checked, open_run
-from fedmlx.coordinator.folder import StateFolder
+from fedmlx.coordinator.network import membership
+from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.errors import FedmlxError, listing
-from fedmlx.learning.thread import compute, settle
-from fedmlx.learning.time_limits import TimeLimits
+from fedmlx.learning.runtime.thread import compute, settle
+from fedmlx.learning.runtime.time_limits import TimeLimits
 from fedmlx.protocol.invites import BrokerAccess
 from fedmlx.simulation import attacks, executors, faults, shards
 from fedmlx.simulation.clock import VirtualLoop

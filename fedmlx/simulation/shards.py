@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from fedmlx.config import Config
+from fedmlx.data import readers, splits
 from fedmlx.errors import FedmlxError
-from fedmlx.learning import data as datasets
-from fedmlx.learning import readers, splits
+from fedmlx.learning import datasets
 from fedmlx.task import Task
 from fedmlx.text import client_name
 

@@ -13,10 +13,10 @@ import cloudpickle
 from fedmlx.client.training import Training
 from fedmlx.config import Config
 from fedmlx.layout import Layout
-from fedmlx.learning import data as datasets
-from fedmlx.learning import thread
-from fedmlx.learning.learner import Learner, Product, Work
-from fedmlx.learning.time_limits import TimeLimits
+from fedmlx.learning import datasets
+from fedmlx.learning.local.learner import Learner, Product, Work
+from fedmlx.learning.runtime import thread
+from fedmlx.learning.runtime.time_limits import TimeLimits
 from fedmlx.simulation import faults, remote
 from fedmlx.simulation.attacks import Attack
 from fedmlx.simulation.clock import VirtualLoop

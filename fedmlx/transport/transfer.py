@@ -16,8 +16,8 @@ from typing import TypeAlias
 from fedmlx import files
 from fedmlx.concurrency import within
 from fedmlx.protocol.blobs import Assembly, Manifest, Source, chunk_address, chunk_digests
+from fedmlx.protocol.flow.requests import Outgoing, Request, Requests
 from fedmlx.protocol.messages import Echo, Probe, Want
-from fedmlx.protocol.requests import Outgoing, Request, Requests
 from fedmlx.transport.link import Link
 
 _TICK = 0.5  # seconds

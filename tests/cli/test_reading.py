@@ -12,7 +12,8 @@ from typer.testing import CliRunner
 
 from fedmlx import FedmlxError, Task, simulate
 from fedmlx.cli import app
-from fedmlx.coordinator import membership, reports
+from fedmlx.coordinator import reports
+from fedmlx.coordinator.network import membership
 from fedmlx.protocol.invites import Invite, invite_id
 from tests.support import linear
 from tests.support.rig import query, rig, virtual

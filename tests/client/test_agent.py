@@ -104,7 +104,7 @@ async def test_a_finished_update_outlives_its_agent(tmp_path):
 
 @virtual
 async def test_a_crowd_sends_fewer_heartbeats_and_nobody_counts_as_gone_for_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedmlx.coordinator.presence._CROWD", 0.25)  # so that three are twelve times a crowd
+    monkeypatch.setattr("fedmlx.coordinator.network.presence._CROWD", 0.25)  # so that three are twelve times a crowd
     async with rig(tmp_path, linear.config(1, rounds={"start_with": 3})) as fleet:
         for name, seconds in zip("abc", (1, 1, 500), strict=True):
             await fleet.agent(name, seconds=seconds)

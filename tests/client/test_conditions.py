@@ -13,7 +13,7 @@ import pytest
 from fedmlx import Agent, Coordinator, FedmlxError, Task
 from fedmlx.client import conditions
 from fedmlx.client.conditions import Conditions, Hours, memory_size
-from fedmlx.learning import hardware
+from fedmlx.learning.runtime import hardware
 from tests.support import linear
 from tests.support.rig import until
 from tests.support.stand_ins import StandIns

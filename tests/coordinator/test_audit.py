@@ -11,10 +11,11 @@ from contextlib import closing
 import pytest
 
 from fedmlx import FedmlxError, Task, simulate
-from fedmlx.coordinator import assignments, membership, versions
-from fedmlx.coordinator.audit import examine
-from fedmlx.coordinator.folder import StateFolder
-from fedmlx.coordinator.store import open_store
+from fedmlx.coordinator.network import membership
+from fedmlx.coordinator.reports.audit import examine
+from fedmlx.coordinator.storage import assignments, versions
+from fedmlx.coordinator.storage.folder import StateFolder
+from fedmlx.coordinator.storage.store import open_store
 from tests.support import linear
 from tests.support.rig import query, rig, until, virtual
 

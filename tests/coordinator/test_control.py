@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from fedmlx import FedmlxError, simulate
-from fedmlx.client.floor import Floor
 from fedmlx.concurrency import stop
 from fedmlx.coordinator import control, reports
+from fedmlx.privacy.local import Floor
 from tests.support import linear, scripted
 from tests.support.rig import query, rig, until, virtual
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import count
 
 from fedmlx.config import parse
-from fedmlx.coordinator.events import (
+from fedmlx.coordinator.rounds.events import (
     Aborted,
     Assign,
     Close,
@@ -22,7 +22,7 @@ from fedmlx.coordinator.events import (
     Stage,
     Tick,
 )
-from fedmlx.coordinator.rounds import Rounds
+from fedmlx.coordinator.rounds.state_machine import Rounds
 
 TOTAL = 6
 

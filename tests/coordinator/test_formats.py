@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedmlx.coordinator import audit
+from fedmlx.coordinator.reports import audit
 from tests.support import linear
 from tests.support.rig import rig, virtual
 

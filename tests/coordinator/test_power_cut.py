@@ -10,8 +10,8 @@ import mlx.core as mx
 import pytest
 
 from fedmlx import Agent, Coordinator, FedmlxError, Task, files
-from fedmlx.coordinator.folder import StateFolder
-from fedmlx.coordinator.store import open_store
+from fedmlx.coordinator.storage.folder import StateFolder
+from fedmlx.coordinator.storage.store import open_store
 from tests.support import linear
 
 

@@ -14,15 +14,17 @@ from prv_accountant import PoissonSubsampledGaussianMechanism, PRVAccountant
 from scipy import optimize, stats
 
 from fedmlx import FedmlxError, Task, simulate
-from fedmlx.client.floor import Floor
 from fedmlx.client.home import Home
 from fedmlx.client.outbox import Answer, Outbox
 from fedmlx.concurrency import stop
 from fedmlx.config import parse
-from fedmlx.coordinator import draws, reports, versions
-from fedmlx.coordinator.folder import StateFolder
-from fedmlx.coordinator.store import open_store
-from fedmlx.learning import accounting, noise
+from fedmlx.coordinator import reports
+from fedmlx.coordinator.rounds import selection
+from fedmlx.coordinator.storage import versions
+from fedmlx.coordinator.storage.folder import StateFolder
+from fedmlx.coordinator.storage.store import open_store
+from fedmlx.privacy import accounting, noise
+from fedmlx.privacy.local import Floor
 from fedmlx.protocol import envelope
 from fedmlx.protocol.messages import KINDS, Failure, Heartbeat, Secrecy, Update
 from tests.support import linear, scripted
@@ -80,7 +82,7 @@ def test_no_seed_that_a_task_sets_decides_the_noise_or_the_draw():
         for generator in (random, np.random, mx.random):
             generator.seed(0)
         noise.add(values := np.zeros(8), 1.0)
-        return [values.tolist(), *(draws.draw(config, names, 100, draws.Usage(), 1, 0) for config in configs)]
+        return [values.tolist(), *(selection.draw(config, names, 100, selection.Usage(), 1, 0) for config in configs)]
 
     names = set(map(str, range(200)))
     configs = [parse({"privacy": PLAIN | more, "rounds": {"min_clients": 1}}) for more in ({}, {"sample_rate": 0.5})]

@@ -3,7 +3,7 @@
 from itertools import count
 
 from fedmlx.config import parse
-from fedmlx.coordinator.events import (
+from fedmlx.coordinator.rounds.events import (
     Aborted,
     Assign,
     Close,
@@ -18,7 +18,7 @@ from fedmlx.coordinator.events import (
     Stage,
     Tick,
 )
-from fedmlx.coordinator.rounds import GRACE, Rounds
+from fedmlx.coordinator.rounds.state_machine import GRACE, Rounds
 
 
 class Machine:

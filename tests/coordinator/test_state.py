@@ -11,9 +11,10 @@ import psutil
 import pytest
 
 from fedmlx import Coordinator, FedmlxError, Task, parameters, simulate
-from fedmlx.coordinator import reports, versions
-from fedmlx.coordinator.folder import StateFolder
-from fedmlx.coordinator.store import open_store
+from fedmlx.coordinator import reports
+from fedmlx.coordinator.storage import versions
+from fedmlx.coordinator.storage.folder import StateFolder
+from fedmlx.coordinator.storage.store import open_store
 from fedmlx.learning import tensors
 from tests.support import linear
 from tests.support.rig import query, rig, until, virtual

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fedmlx.coordinator import reports
-from fedmlx.coordinator.events import Gone, Online, Tick
+from fedmlx.coordinator.rounds.events import Gone, Online, Tick
 from tests.coordinator.test_rounds import Machine
 from tests.support import linear
 from tests.support.rig import query, rig, until, virtual
@@ -113,6 +113,6 @@ def test_the_cohorts_are_those_that_waiting_out_every_timeout_would_give(monkeyp
         return found, machine.now
 
     quick, quick_seconds = cohorts()
-    monkeypatch.setattr("fedmlx.coordinator.stragglers._TIMEOUTS", 1000)
+    monkeypatch.setattr("fedmlx.coordinator.rounds.stragglers._TIMEOUTS", 1000)
     patient, patient_seconds = cohorts()
     assert quick == patient and quick_seconds <= 2 * 50 + 40 * most < patient_seconds

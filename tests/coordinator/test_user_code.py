@@ -13,8 +13,8 @@ import pytest
 
 from fedmlx import Agent, Coordinator, FedmlxError, Task, simulate
 from fedmlx.coordinator import control, reports
-from fedmlx.learning import time_limits
-from fedmlx.learning.thread import compute
+from fedmlx.learning.runtime import time_limits
+from fedmlx.learning.runtime.thread import compute
 from tests.support import failing, linear, scripted
 from tests.support.failing import ROWS, SHARDS, Failing, count
 from tests.support.processes import ROOT

@@ -5,9 +5,10 @@ import math
 import pytest
 
 from fedmlx import Task, parameters, simulate
-from fedmlx.coordinator import reports, versions
-from fedmlx.coordinator.folder import StateFolder
-from fedmlx.coordinator.store import open_store
+from fedmlx.coordinator import reports
+from fedmlx.coordinator.storage import versions
+from fedmlx.coordinator.storage.folder import StateFolder
+from fedmlx.coordinator.storage.store import open_store
 from tests.support.failing import ROWS, SHARDS, Failing, count
 from tests.support.rig import rig, until, virtual
 

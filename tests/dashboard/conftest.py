@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fedmlx
-from fedmlx.coordinator.folder import StateFolder
+from fedmlx.coordinator.storage.folder import StateFolder
 from tests.dashboard.viewing import serving
 from tests.support import linear
 

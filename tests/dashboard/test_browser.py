@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 from playwright.sync_api import expect, sync_playwright
 
-from fedmlx.coordinator.folder import StateFolder
+from fedmlx.coordinator.storage.folder import StateFolder
 from tests.dashboard.viewing import serving
 from tests.support import linear
 from tests.support.processes import eventually, free_port, program

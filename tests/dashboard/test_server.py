@@ -14,8 +14,8 @@ import safetensors.numpy
 from prometheus_client.parser import text_string_to_metric_families
 
 from fedmlx.cli.options import with_store
-from fedmlx.coordinator import versions
-from fedmlx.coordinator.folder import StateFolder
+from fedmlx.coordinator.storage import versions
+from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.dashboard.access import open_door
 from fedmlx.errors import FedmlxError
 from tests.dashboard.viewing import content, get, serving

@@ -17,7 +17,8 @@ import typer
 from typer.testing import CliRunner
 
 from fedmlx import Coordinator, FedmlxError
-from fedmlx.cli import app, joining
+from fedmlx.cli import app
+from fedmlx.cli.commands import client
 from fedmlx.client import service
 from fedmlx.client.home import Home
 from fedmlx.protocol.invites import BrokerAccess, Invite
@@ -150,7 +151,7 @@ def test_options_of_any_kind_carry_over():
         loud: bool = True,
         unused: int = 3,
     ):
-        found.extend(joining.given_options(context))
+        found.extend(client.given_options(context))
 
     CliRunner().invoke(other, ["--floor", "1e-7", "--tag", "-x", "--tag", "b c", "--no-loud"], catch_exceptions=False)
     assert found == ["--floor=1e-07", "--tag=-x", "--tag=b c", "--no-loud"]

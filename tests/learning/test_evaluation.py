@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from fedmlx import FedmlxError, Task, parameters, simulate
-from fedmlx.coordinator import versions
-from fedmlx.coordinator.folder import StateFolder
-from fedmlx.coordinator.store import open_store
+from fedmlx.coordinator.storage import versions
+from fedmlx.coordinator.storage.folder import StateFolder
+from fedmlx.coordinator.storage.store import open_store
 from tests.support import linear
 
 TEST = {"data": linear.SHARDS["c"]}

@@ -10,7 +10,7 @@ import pytest
 from mlx.nn.losses import binary_cross_entropy, cross_entropy
 
 from fedmlx import FedmlxError, Task, simulate
-from fedmlx.learning import label_hooks
+from fedmlx.learning.local import label_hooks
 from tests.support import linear
 
 X = np.random.default_rng(0).normal(size=(6, 3)).astype(np.float32)

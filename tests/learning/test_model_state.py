@@ -76,7 +76,7 @@ async def test_a_frozen_tensor_that_differs_is_fetched_once_or_else_named(tmp_pa
     def frozen_bias(value):
         return Task(lambda: changed(bias=lambda: mx.array([value]))().freeze(keys="bias"), linear.loss)
 
-    monkeypatch.setattr("fedmlx.learning.server.BASE_LIMIT", 4 if fetchable else 3)
+    monkeypatch.setattr("fedmlx.learning.server.global_model.BASE_LIMIT", 4 if fetchable else 3)
     async with rig(tmp_path, linear.config(2, rounds={"min_clients": 1}), frozen_bias(0.5)) as fleet:
         agent = await fleet.agent("c", task=frozen_bias(-7.0), output=tmp_path / "out.safetensors")
         if fetchable:

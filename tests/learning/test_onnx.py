@@ -7,8 +7,8 @@ import pytest
 from mlx.utils import tree_flatten, tree_map
 
 from fedmlx.errors import FedmlxError
-from fedmlx.learning.compiling import is_compiling
-from fedmlx.learning.onnx import to_onnx
+from fedmlx.export.onnx import to_onnx
+from fedmlx.learning.runtime.compiling import is_compiling
 
 
 class Model(nn.Module):

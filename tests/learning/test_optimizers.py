@@ -176,7 +176,7 @@ async def test_steps_run_across_epochs_and_the_short_last_batch_is_kept():
 
 
 async def test_a_loss_that_cannot_be_compiled_trains_uncompiled(monkeypatch):
-    monkeypatch.setattr("fedmlx.learning.trainer._STEPS_BEFORE_COMPILING", 2)
+    monkeypatch.setattr("fedmlx.learning.local.trainer._STEPS_BEFORE_COMPILING", 2)
     task = Task(linear.model, lambda model, x, y: linear.loss(model, x, y) * (x.max().item() > -9))
     np.testing.assert_allclose((await alone({}, 3, task))[0], descend([0.05] * 6), atol=1e-6)
 

@@ -12,10 +12,10 @@ import msgspec
 import numpy as np
 import pytest
 
-from fedmlx import FedmlxError, Schema, Task, parameters, simulate
+from fedmlx import FedmlxError, Schema, Task, export, parameters, simulate
 from fedmlx.layout import Layout
-from fedmlx.learning import export, roles
-from fedmlx.learning.learner import Learner
+from fedmlx.learning import roles
+from fedmlx.learning.local.learner import Learner
 from tests.learning.test_model_state import changed, flat
 from tests.learning.test_optimizers import X, Y, alone, descend
 from tests.support import linear
@@ -272,7 +272,7 @@ def noises():
 
 @pytest.fixture
 def compiles_soon(monkeypatch):
-    monkeypatch.setattr("fedmlx.learning.trainer._STEPS_BEFORE_COMPILING", 0)
+    monkeypatch.setattr("fedmlx.learning.local.trainer._STEPS_BEFORE_COMPILING", 0)
     monkeypatch.setattr("platform.machine", lambda: "x86_64")
 
 

@@ -4,7 +4,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from fedmlx import FedmlxError, Schema
-from fedmlx.learning.readers import column, read
+from fedmlx.data.readers import column, read
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from fedmlx import FedmlxError, Schema
-from fedmlx.learning.readers import read
+from fedmlx.data.readers import read
 
 GREY = Schema(image=(1, 2, 1), classes=["ant", "cat", "dog"])
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fedmlx import FedmlxError, Schema
-from fedmlx.learning.readers import column, read
+from fedmlx.data.readers import column, read
 
 PETS = Schema(features=["age", "body mass"], label="kind", classes=["cat", "dog", "émeu"])
 HEADER = "age,body mass,kind\n"

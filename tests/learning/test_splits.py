@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fedmlx import FedmlxError, Schema, Task, simulate
-from fedmlx.learning.splits import deal
+from fedmlx.data.splits import deal
 from tests.support import linear
 
 LABELS = np.arange(3000) % 10

@@ -10,7 +10,7 @@ import pytest
 from mlx_lm import utils
 
 from fedmlx import lm
-from fedmlx.learning.learner import Learner
+from fedmlx.learning.local.learner import Learner
 from fedmlx.learning.roles import describe
 from tests.lm import tiny
 

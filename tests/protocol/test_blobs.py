@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedmlx.protocol.blobs import Assembly, Manifest, Source
-from fedmlx.protocol.broadcast import PATIENCE, Broadcast
+from fedmlx.protocol.flow.broadcast import PATIENCE, Broadcast
 
 
 def transfer(source, assembly, rng, loss=0.0, into=b""):

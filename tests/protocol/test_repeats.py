@@ -1,7 +1,7 @@
 """Requests as a 0.1 agent makes them: with `again`, the first eight chunks that it lacks."""
 
+from fedmlx.protocol.flow.repeats import Repeats
 from fedmlx.protocol.messages import Want
-from fedmlx.protocol.repeats import Repeats
 
 
 def begun(chunks=8):

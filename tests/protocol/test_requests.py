@@ -10,8 +10,8 @@ from itertools import count
 import pytest
 
 from fedmlx.protocol.blobs import Manifest
+from fedmlx.protocol.flow.requests import NO_ECHO, Request, Requests
 from fedmlx.protocol.messages import Echo, Probe, Want
-from fedmlx.protocol.requests import NO_ECHO, Request, Requests
 
 CHUNK = 2**18
 

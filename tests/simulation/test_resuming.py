@@ -12,8 +12,8 @@ import pytest
 
 from fedmlx import Coordinator, FedmlxError, Task, simulate
 from fedmlx.coordinator import control
-from fedmlx.coordinator.folder import StateFolder
-from fedmlx.coordinator.store import open_store
+from fedmlx.coordinator.storage.folder import StateFolder
+from fedmlx.coordinator.storage.store import open_store
 from tests.support import failing, linear, scripted
 from tests.support.failing import ROWS, SHARDS, Failing, count
 from tests.support.rig import query, rig, virtual

@@ -9,7 +9,7 @@ import mlx.nn as nn
 import numpy as np
 
 from fedmlx import Task, parameters
-from fedmlx.learning import executor
+from fedmlx.learning.runtime import executor
 
 ROWS = (np.ones((4, 1), np.float32), np.ones((4, 1), np.float32))
 SHARDS = {"a": ROWS, "b": ROWS}
@@ -35,7 +35,9 @@ def quick_watchdog(monkeypatch):
 
 def let_a_year_pass():
     """For the time limit, if there is one, that the caller is under."""
-    from fedmlx.learning import thread  # not as a global, through which `settle` would reach all that the thread holds
+    from fedmlx.learning.runtime import (
+        thread,  # not as a global, through which `settle` would reach all that the thread holds
+    )
 
     with thread.executor._lock:
         thread.executor._left -= 3e7

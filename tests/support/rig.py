@@ -15,9 +15,10 @@ from fedmlx.client.training import Training
 from fedmlx.client.worker import Worker
 from fedmlx.concurrency import stop
 from fedmlx.config import parse
-from fedmlx.coordinator import membership, reports
+from fedmlx.coordinator import reports
 from fedmlx.coordinator.api import open_run
-from fedmlx.coordinator.folder import StateFolder
+from fedmlx.coordinator.network import membership
+from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.protocol import packets
 from fedmlx.protocol.blobs import Source
 from fedmlx.protocol.invites import BrokerAccess

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedmlx.cli import doctor
+from fedmlx.cli.commands import doctor
 from fedmlx.concurrency import race
 from fedmlx.protocol.invites import BrokerAccess, Invite
 from fedmlx.transport.link import Status

@@ -1,0 +1,1 @@
+"""A function for each command, named as the command is."""

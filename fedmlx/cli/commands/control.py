@@ -1,0 +1,45 @@
+"""The commands that steer a run: `pause`, `resume`, `stop` and `set`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedmlx.cli.options import Folder, State, state_of, with_store
+from fedmlx.config.parsing import assigned
+from fedmlx.coordinator import control
+from fedmlx.coordinator.storage.folder import StateFolder
+
+
+def _request(
+    folder: Path, state: Path | None, kind: control.Kind, effect: str, assignments: list[str] | None = None
+) -> None:
+    place, settings = StateFolder.existing(state_of(folder, state)), assigned(assignments or (), "")
+    with_store(place, lambda store: control.request(store, kind, settings))
+    print(effect + ("" if place.in_use else " No coordinator is running, so this waits for `fedmlx coordinator`."))
+
+
+def pause(folder: Folder, state: State = None) -> None:
+    """Open no new round after this one, until `resume`."""
+    _request(folder, state, "pause", "The run pauses after this round, until `fedmlx resume`.")
+
+
+def resume(folder: Folder, state: State = None) -> None:
+    """Go on after `pause` or `stop`."""
+    _request(folder, state, "resume", "The run goes on.")
+
+
+def stop(folder: Folder, state: State = None) -> None:
+    """End the run after this round, as if it were the last."""
+    _request(folder, state, "stop", "The run ends after this round; `fedmlx resume` takes that back.")
+
+
+def set(
+    folder: Folder,
+    assignments: Annotated[
+        list[str], typer.Argument(metavar="SECTION.KEY=VALUE...", help="As in rounds.total=50.", show_default=False)
+    ],
+    state: State = None,
+) -> None:
+    """Change learning rates, round settings or the total, from the next round on."""
+    _request(folder, state, "set", "That holds from the next round on.", assignments)

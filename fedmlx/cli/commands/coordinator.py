@@ -1,0 +1,42 @@
+"""`fedmlx coordinator`."""
+
+import logging
+from contextlib import ExitStack
+from typing import Annotated
+
+import typer
+
+from fedmlx.cli import process
+from fedmlx.cli.commands.dashboard import TokenFile
+from fedmlx.cli.options import Folder, LogFormat, Overrides, State, federation, state_of
+from fedmlx.concurrency import serve
+from fedmlx.errors import FedmlxError
+
+
+def coordinator(
+    folder: Folder,
+    stay: Annotated[bool, typer.Option("--stay", help="Go on serving the result after the last round.")] = False,
+    dashboard: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Serve the dashboard, /metrics and /healthz here.")
+    ] = None,
+    dashboard_token_file: TokenFile = None,
+    overrides: Overrides = None,
+    state: State = None,
+    log_format: LogFormat = "text",
+) -> None:
+    """Run the coordinator. The same command resumes the run after any stop."""
+    process.log_to_stderr(log_format)
+    task, settings = federation(folder, overrides)
+    place = state_of(folder, state)
+    from fedmlx.coordinator.api import Coordinator
+
+    with ExitStack() as stack:
+        if dashboard is not None:
+            from fedmlx.dashboard import access, advice, server
+
+            door = access.open_door(dashboard, dashboard_token_file, "--dashboard", "--dashboard-token-file")
+            stack.enter_context(server.beside(place, door, advice.Commands(folder, state)))
+            logging.getLogger(__name__).info("the dashboard is at %s", door.url)
+        elif dashboard_token_file:
+            raise FedmlxError("--dashboard-token-file has no dashboard to guard; add --dashboard HOST:PORT")
+        process.run(serve(Coordinator(task, settings, state=place, stay=stay)), daemon=True)

@@ -1,0 +1,153 @@
+"""The commands that make and change a federation: `init`, `invite`, `withdraw`, `revoke` and `rollback`."""
+
+import ipaddress
+import json
+import re
+import shlex
+import socket
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedmlx import config
+from fedmlx.cli.options import Folder, Overrides, State, state_of, with_store
+from fedmlx.config import addresses
+from fedmlx.coordinator.network import membership
+from fedmlx.coordinator.storage import versions
+from fedmlx.coordinator.storage.folder import StateFolder
+from fedmlx.errors import FedmlxError, listing
+from fedmlx.lm import options as lm
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+
+
+def init(
+    folder: Folder,
+    template: Annotated[str, typer.Option(metavar="NAME", help="digits, table, cnn, moe or lora.")] = "digits",
+    lan: Annotated[bool, typer.Option("--lan", help="Let the local network join.")] = False,
+    broker: Annotated[str | None, typer.Option(metavar="URL", help="Use a broker that all sites can reach.")] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="For lora: a Hugging Face name or a model's folder.")
+    ] = None,
+    adapter: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="For lora: an mlx-lm adapter to start from.")
+    ] = None,
+) -> None:
+    """Write a federation's folder that runs as it is."""
+    from fedmlx import templates
+
+    if lan and broker:
+        raise FedmlxError("--lan runs the embedded broker and --broker uses another; give one of them")
+    if template != "lora" and (model is not None or adapter is not None):
+        raise FedmlxError("--model and --adapter are for language models; add --template lora")
+    options, start = _language_model(model, adapter)
+    section = ""
+    if broker:
+        addresses.dialled(broker)
+        section = (
+            f"\n[broker]\nurl = {json.dumps(broker.strip(), ensure_ascii=False)}\n"
+            '# username = "fedmlx"\n# password_file = "broker-password.txt"\n# ca_file = "ca.pem"\n'
+        )
+    elif lan:
+        section = f'\n[broker]\nurl = "mqtt://{_lan_address()}:1883"  # what clients dial\nlisten = "0.0.0.0:1883"\n'
+    templates.write(template, folder, start + section, options)
+    settings = config.load(folder)
+    shards = [Path(shard).relative_to(folder) for shard in settings.simulation.shards]
+    clients = "\n".join(
+        f'  fedmlx client --invite "$INVITE" --task {settings.task} --data {shard} --name {shard.stem} &'
+        for shard in shards
+    )
+    ending = "  fedmlx export . model.safetensors"
+    if template == "lora":
+        base = shlex.quote(settings.options["model"])
+        question = shlex.quote(json.loads((folder / shards[0] / "train.jsonl").read_bytes().splitlines()[0])["prompt"])
+        ending = (
+            f"  fedmlx export . adapters\n  mlx_lm.generate --model {base} --adapter-path adapters --prompt {question}"
+        )
+    print(
+        f"Wrote {folder}. Try it in one process:\n\n  cd {shlex.quote(str(folder))}\n  fedmlx simulate .\n\n"
+        f"or run it for real, with each client on this machine{' or another' if section else ''}:\n\n"
+        f"  INVITE=$(fedmlx invite . --uses {len(shards)})\n{clients}\n  fedmlx coordinator .\n{ending}"
+    )
+
+
+def _language_model(model: str | None, adapter: Path | None) -> tuple[dict[str, object], str]:
+    """The `[options]` and the `[model]` section for these flags. Paths are whole, to serve from any folder."""
+    options, section = {}, ""
+    if adapter is not None:
+        options = lm.of_adapter(adapter := adapter.expanduser().resolve())
+        weights = json.dumps(str(adapter / lm.ADAPTER_WEIGHTS), ensure_ascii=False)
+        section = f"\n[model]\nweights = {weights}  # where round 1 starts; only the coordinator needs it\n"
+        if model is None and "model" not in options:
+            raise FedmlxError(f"{adapter} does not say which model it adapts; add --model")
+    if (name := options.get("model") if model is None else model) is not None:
+        options["model"] = str(lm.folder_of(lm.parse({"model": name}).model) or name)
+    return options, section
+
+
+def _lan_address() -> str:
+    """A Mac's Bonjour name, which outlasts a DHCP lease, or else this machine's first private address."""
+    import psutil
+
+    if sys.platform == "darwin" and (name := socket.gethostname()).endswith(".local"):
+        return name
+    up = {name for name, interface in psutil.net_if_stats().items() if interface.isup}
+    for interface, entries in psutil.net_if_addrs().items():
+        for address in (ipaddress.ip_address(entry.address) for entry in entries if entry.family == socket.AF_INET):
+            if interface in up and address.is_private and not address.is_loopback and not address.is_link_local:
+                return str(address)
+    return socket.gethostname()
+
+
+def invite(
+    folder: Folder,
+    uses: Annotated[int, typer.Option(metavar="N", help="How many clients can join with it.")] = 1,
+    expires: Annotated[str, typer.Option(metavar="TIME", help="Like 30m, 24h or 7d.")] = "24h",
+    replace: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Give this member's name back to a machine that lost its home.")
+    ] = None,
+    overrides: Overrides = None,
+    state: State = None,
+) -> None:
+    """Print an invite: one secret line, all that a client needs to join."""
+    if not (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhdw])", expires.strip().lower())):
+        raise FedmlxError(f"--expires is {expires!r}; it must be a number and one of s, m, h, d or w, like 24h")
+    seconds, settings = float(match[1]) * _UNITS[match[2]], config.load(folder, overrides or ())
+    place = StateFolder(state_of(folder, state)).create()
+    access = membership.broker_access(settings.broker, place)
+    if addresses.dialled(access.url).port == 0:
+        raise FedmlxError("an invite needs the broker's port, and broker.listen leaves it open with 0; choose one")
+    print(with_store(place, lambda store: membership.invite(store, access, uses, seconds, replace)).encode())
+
+
+def withdraw(
+    folder: Folder,
+    given: Annotated[str, typer.Argument(metavar="INVITE", help="An id from `fedmlx clients`, or the invite itself.")],
+    state: State = None,
+) -> None:
+    """Close an invite. Clients that have joined with it stay."""
+    place = StateFolder.existing(state_of(folder, state))
+    closed, members = with_store(place, lambda store: membership.withdraw(store, given))
+    print(f"Invite {closed} is closed.")
+    if members:
+        print(f"Those who joined with it stay, unless you `fedmlx revoke` them: {listing(members, 20)}")
+
+
+def revoke(folder: Folder, name: Annotated[str, typer.Argument(metavar="NAME")], state: State = None) -> None:
+    """Shut a client out, at once and for good."""
+    with_store(StateFolder.existing(state_of(folder, state)), lambda store: membership.revoke(store, name))
+    print(f"{name} is revoked, and the invite that it came by is closed.")
+
+
+def rollback(
+    folder: Folder,
+    number: Annotated[
+        int, typer.Option("--round", metavar="N", help="A kept round; 0 is the start.", show_default=False)
+    ],
+    state: State = None,
+) -> None:
+    """Go back to a kept round, with its optimizer state. Stop the coordinator first."""
+    with_store(StateFolder.existing(state_of(folder, state)), lambda store: versions.rollback(store, number))
+    print(f"The run is back at round {number}; `fedmlx coordinator` goes on from there.")

@@ -1,0 +1,116 @@
+"""The blobs that the coordinator serves: the profile, the base, and the versions that are in use."""
+
+import asyncio
+from collections.abc import Collection
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from fedmlx.config.tables import Broker
+from fedmlx.coordinator.network.gateway import Gateway
+from fedmlx.protocol.blobs import Manifest, Source
+from fedmlx.protocol.flow.deliveries import Deliveries
+from fedmlx.protocol.messages import Difference, Echo, Probe, Profile, Release, Want
+from fedmlx.transport.link import Link
+from fedmlx.transport.transfer import Sender, file_source
+
+
+class Distribution:
+    def __init__(self, link: Link, gateway: Gateway, profile: Profile, base: Source | None, broker: Broker) -> None:
+        self._gateway, self._chunk_size = gateway, broker.chunk_size
+        self._sender, self.deliveries = Sender(link), Deliveries(gateway.echoes, embedded=broker.listen is not None)
+        self.profile, self.base = Source.of(msgspec.msgpack.encode(profile), self._chunk_size), base
+        self.releases: dict[int, Release] = {}
+        self._sources = {source.id: source for source in (self.profile, base) if source}
+        self._versions: dict[bytes, int] = {}  # that each blob belongs to
+        self._fetched: dict[str, int] = {}  # the version that each client last asked for
+        self._asked: dict[str, Manifest] = {}  # and the blob
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+        self.model_bytes_sent = 0
+
+    async def run(self) -> None:
+        await self._sender.run(self._count)
+
+    def _count(self, source: Source, size: int) -> None:
+        self.model_bytes_sent += 0 if source in (self.profile, self.base) else size
+
+    @property
+    def budget(self) -> int:
+        """The chunks that a client may ask for at each new version: all that it could need, three times over."""
+        model = max((release.blob.chunks for release in self.releases.values()), default=0)
+        return 3 * (model + self.profile.chunks + (self.base.chunks if self.base else 0))
+
+    async def release(
+        self, version: int, number: int, weights: Path, difference: tuple[bytes, str] | None = None, setting: str = ""
+    ) -> None:
+        """Serve a version under fresh keys, which a client that was revoked before now never learns."""
+        sources, shorter = [await file_source(weights, self._chunk_size)], None
+        if difference:
+            sources.append(await asyncio.to_thread(Source.of, difference[0], self._chunk_size))
+            start = self.releases[max(self.releases)].blob.content
+            shorter = Difference(start=start, compression=setting, blob=sources[1].manifest, digest=difference[1])
+        self.releases[version] = Release(version=version, round=number, blob=sources[0].manifest, difference=shorter)
+        self._sources |= {source.id: source for source in sources}
+        self._versions |= {source.id: version for source in sources}
+
+    def retain(self, versions: Collection[int]) -> None:
+        self.releases = {version: release for version, release in self.releases.items() if version in versions}
+        for blob in [blob for blob, version in self._versions.items() if version not in versions]:
+            del self._sources[blob], self._versions[blob]
+            self.deliveries.retire(blob)
+
+    def broadcast(self, version: int, receivers: Collection[str]) -> None:
+        """Send a version, or its difference, once for all of these who lack it."""
+        release = self.releases[version]
+        lacking = {name for name in receivers if self._fetched.get(name) != version}
+        near = {name for name in lacking if release.difference and self._fetched.get(name) == version - 1}
+        for blob, group in ((release.blob, lacking - near), (release.difference and release.difference.blob, near)):
+            if blob:
+                self.deliveries.broadcast(blob, group)
+
+    def holds(self, name: str, version: int) -> None:
+        """It may have fetched that from an earlier coordinator."""
+        self._fetched.setdefault(name, version)
+
+    def listens(self, name: str, release: Release) -> bool:
+        blobs = (release.blob, release.difference.blob) if release.difference else (release.blob,)
+        return any(self.deliveries.listens(name, blob.id) for blob in blobs)
+
+    def within(self, name: str, blob: bytes, chunk: int) -> bool:
+        """Whether the blob that a client last asked for has that chunk. A slow line may hold it after it is retired."""
+        asked = self._asked.get(name)
+        return asked is not None and asked.id == blob and chunk < asked.chunks
+
+    def serve(self, name: str, want: Want) -> None:
+        source = self._sources.get(want.blob)
+        if source is None or max(want.chunks) >= source.chunks:
+            return
+        self._asked[name] = source.manifest
+        if source.id in self._versions:
+            self._fetched[name] = self._versions[source.id]
+        self.deliveries.want(name, source.manifest, want, self._loop.time())
+        self._send_what_is_due()
+
+    def answer(self, name: str, probe: Probe) -> None:
+        self._behind_the_chunks(name, self.deliveries.answer(name, probe))
+
+    def echoed(self, name: str, echo: Echo) -> None:
+        self.deliveries.echoed(name, echo, self._loop.time())
+        self._send_what_is_due()
+
+    def _behind_the_chunks(self, name: str, message: Probe | Echo) -> None:
+        self._sender.then(partial(self._gateway.send, self._gateway.by_name[name], message))
+
+    def _send_what_is_due(self, woken_for: float = 0.0) -> None:
+        now, topics = max(self._loop.time(), woken_for), self._gateway.topics
+        for name, blob, chunks, probe in self.deliveries.due(now):
+            topic = topics.client(self._gateway.by_name[name].keys.id) if name else topics.broadcast(blob)
+            self._sender.send(topic, self._sources[blob], chunks)
+            if name and probe:
+                self._behind_the_chunks(name, probe)
+        if self._timer:
+            self._timer.cancel()
+        wake_at = self.deliveries.wake_at(now)
+        self._timer = None if wake_at is None else self._loop.call_at(wake_at, self._send_what_is_due, wake_at)

@@ -1,0 +1,310 @@
+"""Checking a state folder against what the coordinator and the clients signed. docs/audit.md says what that covers."""
+
+import asyncio
+import math
+import re
+import sqlite3
+import struct
+from collections import defaultdict
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from fedmlx import files
+from fedmlx.coordinator.network import membership
+from fedmlx.coordinator.storage import versions
+from fedmlx.coordinator.storage.schema import MIGRATIONS
+from fedmlx.coordinator.storage.store import Store, Transaction, to_json
+from fedmlx.coordinator.storage.versions import Contribution, Record, sha256
+from fedmlx.errors import FedmlxError
+from fedmlx.learning.pooling import pooled
+from fedmlx.protocol.envelope import BadPacket, Signed
+from fedmlx.protocol.keys import PublicKeys
+from fedmlx.protocol.messages import Update
+
+_COLUMNS = ("parent", "kind", "round", "checkpoint", "started", "finished", "bytes_up", "bytes_down")
+_WORK = (
+    "SELECT a.*, began, offered, received, examples, metrics, signed, keys "
+    "FROM assignments a LEFT JOIN updates USING (token) LEFT JOIN clients ON name = client"
+)
+
+
+class Problem(Struct, frozen=True):
+    round: int | None
+    problem: str
+
+
+class Entry(Struct):
+    version: int
+    round: int
+    kind: str
+    abandoned: bool
+    clients: list[str]
+
+
+class Report(Struct):
+    federation: str | None = None
+    head: str | None = None  # only of a chain that is intact
+    updates: int = 0
+    checkpoints: int = 0
+    replaced: list[str] = []  # the clients whose name has passed to new keys
+    versions: list[Entry] = []
+    problems: list[Problem] = []
+
+
+class _Validation(NamedTuple):
+    assignment: int
+    committed: int
+    client: str
+    report: tuple[float, dict[str, float]]
+
+
+async def examine(store: Store, head: str | None = None) -> Report:
+    """`head` is one that an earlier audit gave. The daemon may be running."""
+    if head is not None and not re.fullmatch("[0-9]{1,18}:[0-9a-f]{64}", head := head.strip().lower()):
+        raise FedmlxError("--head must be as `fedmlx audit` printed it: a round's number, a colon and 64 hex digits")
+    audit = _Audit(store)
+    async with store.reading() as db:  # one snapshot, whatever is committed meanwhile
+        if await audit.database(db):
+            await audit.former_keys(db)
+            await audit.chain(db, head)
+            await audit.leftovers(db)
+            await audit.checkpoints(db)
+            await audit.facts(db)
+    await audit.files()
+    report = audit.report
+    if report.problems:
+        report.head = None
+    elif not report.versions:
+        raise FedmlxError("this run has no version to audit yet; start `fedmlx coordinator` first")
+    return report
+
+
+class _Audit:
+    def __init__(self, store: Store) -> None:
+        self.report, self._store = Report(), store
+        # A copy for an outsider has no private keys. Its first record then says whose chain it is.
+        self._coordinator = store.folder.identity.public if store.folder.has_secrets else None
+        self._records: dict[int, Record] = {}  # those whose signature holds
+        self._current: list[Record] = []  # those of them that no rollback has undone
+        self._validations: defaultdict[int | None, list[_Validation]] = defaultdict(list)  # by checkpoint
+        self._kept: list[Record] = []
+        self._former: dict[str, list[PublicKeys]] = {}
+
+    def _flag(self, number: int | None, problem: str) -> None:
+        self.report.problems.append(Problem(number, problem))
+
+    async def database(self, db: Transaction) -> bool:
+        """A redefined table or a doctored index could show the audit one thing, and `history` another."""
+        definitions = "SELECT name, sql FROM sqlite_master"
+        with closing(sqlite3.connect(":memory:")) as fresh:
+            fresh.executescript("".join(MIGRATIONS))
+            expected = set(fresh.execute(definitions))
+        for name, _ in sorted(expected - set(map(tuple, await db.run(definitions)))):
+            self._flag(None, f"the database's {name} was redefined or dropped")
+        if (verdict := (await db.run("PRAGMA integrity_check(1)"))[0][0]) != "ok":
+            self._flag(None, f"the database is damaged: {verdict}")
+        return not self.report.problems
+
+    async def former_keys(self, db: Transaction) -> None:
+        """They cannot vouch for a swapped update: a record has the digest of each, which covers its signer's id."""
+        try:
+            self._former = {name: [*map(PublicKeys, raw)] for name, raw in (await membership.former_keys(db)).items()}
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            self._flag(None, "the clients' former keys are damaged")
+        self.report.replaced = sorted(self._former)
+
+    async def chain(self, db: Transaction, head: str | None) -> None:
+        expected, previous, heads, flags = 1, None, set(), {}
+        for (version,) in await db.run("SELECT id FROM versions ORDER BY id"):
+            row = (await db.run("SELECT * FROM versions WHERE id = ?", version))[0]
+            record, before = self._genuine(row), self._records.get(expected - 1)
+            if version > expected:
+                span = (
+                    f"version {expected} is" if version == expected + 1 else f"versions {expected} to {version - 1} are"
+                )
+                self._flag(_round_between(before, record), f"{span} missing from the chain")
+            elif record and before and record.previous != previous:
+                self._flag(record.round, f"version {version} was signed after another version {version - 1} than this")
+            expected, previous = max(version, 0) + 1, sha256(row["record"])
+            if record is None:
+                self._flag(row["round"], f"the record of version {version} is not what the coordinator signed")
+                continue
+            for column in _COLUMNS:
+                if row[column] != getattr(record, column):
+                    self._flag(record.round, f"version {version}'s {column} is not what the coordinator signed")
+            await self._contributions(db, record)
+            if record.kind == "rollback":
+                self._current = [earlier for earlier in self._current if earlier.round <= record.round]
+            self._records[version], flags[version] = record, row["abandoned"]
+            self._current.append(record)
+            self.report.head = f"{record.round}:{previous}"
+            heads.add(self.report.head)
+        current = {record.version for record in self._current}
+        for version, record in self._records.items():
+            if flags[version] != (abandoned := version not in current):
+                what = "was rolled back, but is not marked so" if abandoned else "is wrongly marked as rolled back"
+                self._flag(record.round, f"version {version} {what}")
+            clients = sorted(update.client for update in record.updates)
+            self.report.versions.append(Entry(version, record.round, record.kind, abandoned, clients))
+        if head and head not in heads:
+            cause = "its tail was cut or rewritten, or the head is another run's"
+            self._flag(int(head.partition(":")[0]), f"the chain does not hold the given head: {cause}")
+
+    def _genuine(self, row: sqlite3.Row) -> Record | None:
+        try:
+            record = msgspec.json.decode(row["record"], type=Record)
+            keys = self._coordinator or PublicKeys(record.coordinator)
+            if not keys.verifies(row["signature"], versions.SIGNED_AS + row["record"]) or record.version != row["id"]:
+                return None
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            return None
+        self._coordinator, self.report.federation = keys, keys.id.hex()
+        return record
+
+    async def _contributions(self, db: Transaction, record: Record) -> None:
+        rows = {row["token"]: row for row in await db.run(f"{_WORK} WHERE committed = ?", record.version)}
+        for signed in record.updates:
+            row, whose = rows.pop(signed.token, None), f"the update from {signed.client}"
+            if row is None or row["signed"] is None or row["verdict"] != "accepted":
+                self._flag(record.round, f"{whose} is missing from version {record.version}")
+            elif (stored := Contribution.of(row)).digest != signed.digest or stored.client != signed.client:
+                self._flag(record.round, f"{whose} is not the one that went into version {record.version}")
+            elif update := self._update(row, record.round):
+                if stored != signed:
+                    self._flag(record.round, f"the terms of {whose} are not what the coordinator signed")
+                start, report = self._records.get(update.version), (update.validation_examples, update.validation)
+                self._validations[start.checkpoint if start else None].append(
+                    _Validation(row["id"], record.version, signed.client, report)
+                )
+        for row in rows.values():
+            self._flag(record.round, f"an update from {row['client']} was added to version {record.version}")
+
+    def _update(self, row: sqlite3.Row, number: int) -> Update | None:
+        """The update, if its client signed it and the row agrees with it."""
+        signed, whose = Signed(row["signed"]), f"the update from {row['client']}"
+        try:
+            former = (keys for keys in self._former.get(row["client"], ()) if keys.id == signed.header.sender)
+            signed.verify(next(former, None) or PublicKeys(row["keys"] or b""))
+            update = signed.message()
+        except (BadPacket, ValueError, struct.error):
+            self._flag(number, f"{whose} is not signed with the keys that the client has on record")
+            return None
+        self.report.updates += 1
+        if (
+            isinstance(update, Update)
+            and (update.token, update.version) == (row["token"], row["version"])
+            # Privacy withholds these two. Whether it did so is among the terms that a commit signs.
+            and (row["examples"], _metrics(row["metrics"]))
+            in ((update.examples, _metrics(to_json(update.metrics))), (None, {}))
+        ):
+            return update
+        self._flag(number, f"{whose} is stored with other values than it signed")
+        return None
+
+    async def leftovers(self, db: Transaction) -> None:
+        """What belongs to no version: updates that are held or were turned down, and the traces of a removal."""
+        for row in await db.run(
+            f"{_WORK} WHERE committed IS NULL AND (signed IS NOT NULL OR verdict = 'accepted') ORDER BY id"
+        ):
+            if row["verdict"] == "accepted":
+                self._flag(row["round"], f"an update from {row['client']} is marked as accepted, but is in no version")
+            else:
+                self._update(row, row["round"])
+        for row in await db.run(
+            "SELECT committed, max(round) AS round FROM assignments "
+            "WHERE committed IS NOT NULL AND committed NOT IN (SELECT id FROM versions) GROUP BY committed"
+        ):
+            self._flag(row["round"], f"updates went into version {row['committed']}, which is not there")
+        for row in await db.run("SELECT token FROM updates EXCEPT SELECT token FROM assignments"):
+            self._flag(None, f"the update {row['token']} has no assignment")
+        for row in await db.run("SELECT id FROM checkpoints EXCEPT SELECT checkpoint FROM versions"):
+            self._flag(None, f"checkpoint {row['id']} belongs to no version")
+
+    async def checkpoints(self, db: Transaction) -> None:
+        rows = {row["id"]: row for row in await db.run("SELECT * FROM checkpoints")}
+        start = [record for record in self._current if record.round == 0]
+        never_pruned = {record.checkpoint for record in start[-1:] + self._current[-1:]}
+        validated = {checkpoint for record in self._records.values() for checkpoint in record.validated}
+        for checkpoint, record in {record.checkpoint: record for record in self._records.values()}.items():
+            if (row := rows.get(checkpoint)) is None:
+                self._flag(record.round, f"checkpoint {checkpoint} is missing from the database")
+                continue
+            stored = (row["weights_digest"], row["training_digest"], _metrics(row["metrics"]))
+            if stored != (record.weights, record.training, record.metrics):
+                self._flag(record.round, "its checkpoint's digests or metrics are not what the coordinator signed")
+            if row["validation"] is None:
+                if checkpoint in validated:
+                    self._flag(record.round, "its validation metrics were removed")
+            elif not _pools_to(self._validations[checkpoint], row["validation"]):
+                self._flag(record.round, "its validation metrics do not follow from what the clients signed")
+            if row["kept"]:
+                self._kept.append(record)
+            elif checkpoint in never_pruned:
+                self._flag(record.round, "its checkpoint is marked as pruned, which the first and the last never are")
+
+    async def facts(self, db: Transaction) -> None:
+        if not self._current:
+            if not self.report.problems and await db.one("SELECT 1 FROM run WHERE key = 'base'"):
+                self._flag(0, "the run has begun, but has no versions")
+            return
+        last = self._current[-1]
+        for key, digest in (("layout", last.layout), ("base", sha256(to_json(last.base).encode()))):
+            if await versions.fact_digest(db, key) != digest:
+                self._flag(0, f"the run's {key} is not what the coordinator signed")
+        for name in last.revoked:
+            if not await db.one("SELECT 1 FROM clients WHERE name = ? AND revoked", name):
+                self._flag(last.round, f"{name} had been revoked, and is no longer marked so")
+
+    async def files(self) -> None:
+        folder = self._store.folder
+        if self._current and not await asyncio.to_thread(_holds, folder.base, self._current[-1].base):
+            self._flag(0, f"{folder.base} is missing or not what was saved")
+        for record in self._kept:
+            number = record.checkpoint
+            digests = {folder.weights(number): record.weights, folder.training(number): record.training}
+            damaged = [path for path, digest in digests.items() if not await asyncio.to_thread(_holds, path, digest)]
+            self.report.checkpoints += not damaged
+            async with self._store.reading() as db:  # the daemon marks a checkpoint as pruned before it deletes it
+                pruned = await db.one("SELECT 1 FROM checkpoints WHERE id = ? AND NOT kept", number)
+            for path in () if pruned else damaged:
+                self._flag(record.round, f"{path} is missing or not what was saved")
+
+
+def _round_between(before: Record | None, after: Record | None) -> int:
+    """The round at which a gap in the chain begins. One that was a rollback shows in the version after it."""
+    first = before.round + 1 if before else 0
+    return min(first, after.round - (after.kind == "train")) if after and after.kind != "rollback" else first
+
+
+def _holds(path: Path, digest: str) -> bool:
+    try:
+        return path.is_file() and files.digest(path) == digest
+    except OSError:
+        return False
+
+
+def _metrics(text: str) -> dict[str, float | None] | None:
+    try:
+        return msgspec.json.decode(text, type=dict[str, float | None])
+    except msgspec.DecodeError:
+        return None
+
+
+def _pools_to(validations: list[_Validation], text: str) -> bool:
+    """Whether `text` is what some commit made of them. Later ones leave it alone if validation was turned off."""
+    stored, ordered = _metrics(text), sorted(validations)
+    for commit in sorted({each.committed for each in validations}, reverse=True):
+        newest = {each.client: each.report for each in ordered if each.committed <= commit}
+        values = pooled([newest[client] for client in sorted(newest)], "val_", spread=True)
+        if stored is not None and stored.keys() == values.keys() and all(_near(stored[n], values[n]) for n in values):
+            return True
+    return False
+
+
+def _near(stored: float | None, value: float) -> bool:
+    """Python's releases round a sum differently."""
+    return not math.isfinite(value) if stored is None else math.isclose(stored, value, abs_tol=1e-12)

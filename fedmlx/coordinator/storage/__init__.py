@@ -1,0 +1,1 @@
+"""The state folder: all the SQL, and the checkpoints."""

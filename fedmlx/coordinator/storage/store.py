@@ -1,0 +1,154 @@
+"""The connection to `fedmlx.db`: opening, migrating and transactions."""
+
+import asyncio
+import shutil
+import sqlite3
+import tempfile
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import aiosqlite
+import msgspec
+
+from fedmlx.concurrency import outside_work
+from fedmlx.coordinator.storage.folder import StateFolder
+from fedmlx.coordinator.storage.schema import MIGRATIONS
+from fedmlx.errors import FedmlxError
+
+
+def to_json(value: object) -> str:
+    """NaN and infinity, which JSON lacks, become null."""
+    return msgspec.json.encode(value).decode()
+
+
+class Transaction:
+    def __init__(self, connection: aiosqlite.Connection) -> None:
+        self._connection = connection
+
+    async def run(self, sql: str, *values: object) -> list[sqlite3.Row]:
+        return list(await self._connection.execute_fetchall(sql, values))
+
+    async def one(self, sql: str, *values: object) -> sqlite3.Row | None:
+        return next(iter(await self.run(sql, *values)), None)
+
+    async def each(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
+        if rows := list(rows):
+            await self._connection.executemany(sql, rows)
+
+    async def get(self, key: str) -> Any:
+        """A fact about the run as a whole, or None."""
+        row = await self.one("SELECT value FROM run WHERE key = ?", key)
+        return msgspec.json.decode(row["value"]) if row else None
+
+    async def put(self, key: str, value: object) -> None:
+        await self.run("INSERT OR REPLACE INTO run VALUES (?, ?)", key, to_json(value))
+
+
+class Store:
+    """Reads take turns with writes, so that nothing is seen, let alone announced, before it is durable."""
+
+    def __init__(self, folder: StateFolder, connection: aiosqlite.Connection, read_only: bool = False) -> None:
+        self.folder = folder
+        self._connection, self._read_only = connection, read_only
+        self._turn = asyncio.Lock()
+
+    async def read(self, sql: str, *values: object) -> list[sqlite3.Row]:
+        """One query, which needs no transaction around it."""
+        async with self._turn:
+            with outside_work(), _explained(self.folder.database):
+                return await Transaction(self._connection).run(sql, *values)
+
+    def reading(self) -> AbstractAsyncContextManager[Transaction]:
+        return self._transaction("BEGIN")
+
+    def writing(self) -> AbstractAsyncContextManager[Transaction]:
+        if self._read_only:
+            raise FedmlxError(
+                f"cannot write {self.folder.path}: it is read-only; run this as its owner, or on a copy with --state"
+            )
+        return self._transaction("BEGIN IMMEDIATE")
+
+    @asynccontextmanager
+    async def _transaction(self, begin: str) -> AsyncIterator[Transaction]:
+        async with self._turn:
+            with outside_work(), _explained(self.folder.database):
+                try:
+                    await self._connection.execute_fetchall(begin)
+                    yield Transaction(self._connection)
+                    await self._connection.commit()
+                except BaseException:
+                    await self._connection.rollback()
+                    raise
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.DatabaseError as error:
+        if isinstance(error, sqlite3.IntegrityError | sqlite3.ProgrammingError):
+            raise  # a fault in fedmlx, not in the file
+        raise FedmlxError(
+            f"cannot use {path}: {error}. If the disk is full, make room and run the same command again: "
+            "every committed round is whole. If the file is damaged, restore the folder from a backup"
+        ) from error
+
+
+@contextmanager
+def _without_writing(folder: StateFolder) -> Iterator[str]:
+    """The URI by which to read a database in WAL mode, where SQLite may not make the files that it needs for that."""
+    database, (log, index) = folder.database, folder.beside_database
+    if log.exists() and index.exists():  # a coordinator is running, or was killed
+        yield f"{_uri(database)}?mode=ro"
+        return
+    before = database.stat().st_mtime_ns
+    if log.exists():  # `immutable` would pass over the rounds in it without a word
+        with tempfile.TemporaryDirectory(prefix="fedmlx-") as scratch:
+            try:
+                copy, _ = (shutil.copyfile(path, Path(scratch, path.name)) for path in (database, log))
+            except OSError as error:
+                raise FedmlxError(f"cannot copy {database} and its log in order to read them: {error}") from None
+            yield _uri(copy)
+    else:
+        yield f"{_uri(database)}?immutable=1"
+    if database.stat().st_mtime_ns != before:  # neither way takes a lock
+        raise FedmlxError(f"{database} changed while it was being read; run the same command again")
+
+
+def _uri(path: Path) -> str:
+    return path.absolute().as_uri()
+
+
+@asynccontextmanager
+async def open_store(folder: StateFolder) -> AsyncIterator[Store]:
+    read_only = folder.read_only
+    with _without_writing(folder) if read_only else nullcontext(_uri(folder.database)) as uri:
+        connection = aiosqlite.connect(uri, uri=True, isolation_level=None, timeout=30)
+        try:
+            with outside_work(), _explained(folder.database):
+                await connection
+                connection.row_factory = sqlite3.Row
+                sync = "FULL" if folder.durable else "OFF"
+                await connection.executescript(
+                    f"PRAGMA foreign_keys = 1; PRAGMA fullfsync = 1; PRAGMA synchronous = {sync}"
+                )
+                await _migrate(connection, folder)
+            yield Store(folder, connection, read_only)
+        finally:
+            with outside_work():
+                await connection.close()
+
+
+async def _migrate(connection: aiosqlite.Connection, folder: StateFolder) -> None:
+    async def version() -> int:
+        return int(next(iter(await connection.execute_fetchall("PRAGMA user_version")))[0])
+
+    if (found := await version()) > len(MIGRATIONS):
+        raise FedmlxError(f"{folder.database} was written by a newer fedmlx (format {found}); upgrade to open it")
+    if found < len(MIGRATIONS):
+        with folder.setting_up():
+            await connection.execute_fetchall("PRAGMA journal_mode = WAL")
+            for done in range(await version(), len(MIGRATIONS)):
+                await connection.executescript(f"BEGIN; {MIGRATIONS[done]} PRAGMA user_version = {done + 1}; COMMIT")

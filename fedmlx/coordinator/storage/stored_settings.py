@@ -1,0 +1,114 @@
+"""The settings of a run: those that its last round had, those in force now, and how they differ."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import msgspec
+from msgspec.structs import replace
+
+from fedmlx import files
+from fedmlx.config import Config
+from fedmlx.coordinator.storage.folder import StateFolder
+from fedmlx.coordinator.storage.store import Transaction, to_json
+
+log = logging.getLogger(__name__)
+
+Changes: TypeAlias = dict[str, tuple[Any, Any]]  # each key's old and new value
+
+_IN_MEMORY = "in memory"
+_SOME_FUNCTION = "python:rule"  # all that 0.1 stored of a rule
+_PATHS = ("model.weights", "evaluation.data", "simulation.data", "simulation.shards")
+_SECRET = ("broker.url", "broker.proxy", "broker.next")  # which can hold a login
+
+
+async def store(db: Transaction, config: Config) -> None:
+    """Only with the start, or with a round that was made under `config`."""
+    await db.put("config", _plain(config))
+    await db.put("optimizer", config.server.optimizer)
+    await db.put("best", config.best)
+    await db.put("model", {"task": config.task, "seed": config.seed, "options": config.options})
+
+
+def put_in_force(folder: StateFolder, config: Config) -> None:
+    files.write(folder.settings, msgspec.json.encode(_plain(config)), durable=False)
+
+
+async def in_force(db: Transaction, folder: StateFolder) -> Config | None:
+    """What `fedmlx set` checks a change against."""
+    with suppress(OSError, msgspec.DecodeError):  # 0.1 wrote no such file, and a power cut can empty it
+        return msgspec.json.decode(folder.settings.read_bytes(), type=Config)
+    return msgspec.convert(await db.get("config"), Config | None)
+
+
+async def changes(db: Transaction, config: Config) -> Changes:
+    stored, model = msgspec.convert(await db.get("config"), Config), await db.get("model") or {}
+    sides = replace(stored, options=model.get("options", {})), replace(_plain(config), options=config.options)
+    old, new = (dict(_flat(msgspec.json.decode(to_json(side)))) for side in sides)
+    pairs = {key: (old.get(key), new.get(key)) for key in old | new if not key.startswith(_SECRET)}
+    return {key: pair for key, pair in pairs.items() if not _same(key, *pair)}
+
+
+def described(changes: Changes) -> str:
+    def shown(value: object) -> str:
+        return "not set" if value is None else to_json(value)
+
+    return "; ".join(f"{key} was {shown(old)} and is {shown(new)}" for key, (old, new) in changes.items())
+
+
+async def announce(db: Transaction, changes: Changes, number: int, now: float) -> None:
+    """That the run goes on after round `number` with other settings."""
+    if not changes:
+        return
+    settings = {key: new for key, (_, new) in changes.items()}
+    facts = {"event": "restart", "round": number, "settings": settings}
+    log.warning("resuming after round %d with other settings: %s", number, described(changes), extra={"facts": facts})
+    if "server.optimizer" in changes:
+        log.warning("server.optimizer was %s; %s starts with no moments", *changes["server.optimizer"])
+    await db.run(
+        "INSERT INTO changes (kind, settings, requested, applied, round) VALUES ('restart', ?, ?, ?, ?)",
+        *(to_json(settings), now, now, number),
+    )
+
+
+def _plain(config: Config) -> Config:
+    """With names in place of the objects that Python can pass, and paths that hold from any folder."""
+
+    def absolute(path: Any) -> Any:
+        return str(Path(path).absolute()) if isinstance(path, str) else None if path is None else _IN_MEMORY
+
+    rule, simulation = config.aggregation.rule, config.simulation
+    name = rule if isinstance(rule, str) else f"function:{getattr(rule, '__name__', type(rule).__name__)}"
+    return replace(
+        config,
+        options={},
+        on_round=None,
+        aggregation=replace(config.aggregation, rule=name),
+        model=replace(config.model, weights=absolute(config.model.weights)),
+        evaluation=replace(config.evaluation, data=absolute(config.evaluation.data)),
+        simulation=replace(simulation, data=absolute(simulation.data), shards=list(map(absolute, simulation.shards))),
+    )
+
+
+def _flat(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Under the keys that users write: an optimizer's options stand beside its table's own keys."""
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _flat(
+                value, prefix if key == "options" and prefix in ("server.", "client.") else f"{prefix}{key}."
+            )
+        else:
+            yield prefix + key, value
+
+
+def _same(key: str, old: Any, new: Any) -> bool:
+    if old == new or (old == _SOME_FUNCTION and str(new).startswith("function:")):
+        return True
+    if key in _PATHS and isinstance(old, list):
+        return len(old) == len(new) and all(_same(key, *pair) for pair in zip(old, new, strict=True))
+    if key not in _PATHS or not old or not new:
+        return False
+    # A file that is no longer there has moved with its federation's folder.
+    return Path(old).name == Path(new).name and (not Path(old).exists() or Path(old).resolve() == Path(new).resolve())

@@ -1,0 +1,1 @@
+"""Clients' files as arrays: their schema, the readers, and splits for a simulation."""

@@ -1,0 +1,77 @@
+"""The default loader: a client's file or folder as a tuple of arrays. docs/data.md describes the formats."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from fedmlx.data.readers import archives, delimited, images, jsonl, plain
+from fedmlx.errors import FedmlxError
+from fedmlx.task import Schema
+
+_FORMATS = {
+    ".npz": archives,
+    ".safetensors": archives,
+    ".csv": delimited,
+    ".tsv": delimited,
+    ".jsonl": jsonl,
+    ".ndjson": jsonl,
+    ".txt": plain,
+    ".md": plain,
+}
+
+
+def read(path: Path, schema: Schema) -> tuple[np.ndarray, ...]:
+    """`(x, y)` with one example a row, or `(x,)` for data without labels."""
+    with _reading(path, schema):
+        arrays: tuple[np.ndarray, ...] = _FORMATS.get(path.suffix.lower(), images).read(path, schema)
+    return arrays
+
+
+def column(path: Path, schema: Schema, name: str) -> list[str]:
+    """The text of the column or array `name`, for each row that `read` returns."""
+    with _reading(path, schema):
+        if (reader := _FORMATS.get(path.suffix.lower(), images)) in (images, plain):
+            raise FedmlxError(f"{path} has no column {name!r}; only CSV, TSV, JSON Lines, .npz and .safetensors do")
+        texts: list[str] = reader.column(path, schema, name)
+    return texts
+
+
+@contextmanager
+def _reading(path: Path, schema: Schema) -> Iterator[None]:
+    """Refuse what no format can read, and report a failure of the disk as what it is."""
+    _check(schema)
+    known = path.suffix.lower() in _FORMATS
+    try:
+        if not path.exists():
+            raise FedmlxError(f"{path} does not exist; check the path")
+        if path.is_dir() and known:
+            raise FedmlxError(f"{path} is a folder, not a file; give the file in it that holds the data")
+        if not path.is_dir() and not known:
+            raise FedmlxError(
+                f"{path} is not of a type that fedmlx reads; give a {', '.join(_FORMATS)} file or a folder of images, "
+                "or give the Task a load function"
+            )
+        yield
+    except OSError as error:
+        raise FedmlxError(f"cannot read {error.filename or path}: {error.strerror or error}") from error
+
+
+def _check(schema: Schema) -> None:
+    for name in ("features", "classes"):
+        if isinstance(value := getattr(schema, name), str | set | frozenset):  # a set's order differs between clients
+            raise FedmlxError(f"Schema's {name} is {value!r}; give a list, whose order is the same on every client")
+    if schema.sequence is not None and not _is_size(schema.sequence):
+        raise FedmlxError(f"Schema's sequence is {schema.sequence!r}; it must be a whole number of at least 1")
+    match schema.image:
+        case None:
+            pass
+        case (height, width, 1 | 3) if _is_size(height) and _is_size(width):
+            pass
+        case _:
+            raise FedmlxError(f"Schema's image is {schema.image!r}; it must be (height, width, 1 or 3 channels)")
+
+
+def _is_size(value: object) -> bool:
+    return isinstance(value, int) and value >= 1

@@ -1,0 +1,47 @@
+"""Does MLX work well on this machine? A small network, trained as a client would train it."""
+
+import time
+from typing import NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from fedmlx.config.tables import Client
+from fedmlx.learning import roles, tensors
+from fedmlx.learning.local.trainer import Trainer
+from fedmlx.learning.runtime import hardware
+from fedmlx.task import Context, Task
+
+_BATCH = 50
+
+
+class Trial(NamedTuple):
+    change: np.ndarray  # to the weights, in the first step
+    steps_per_second: float
+
+
+def _model() -> nn.Module:
+    """Smooth, since a rounding error that flips one ReLU would look like a disagreement."""
+    return nn.Sequential(nn.Linear(784, 200), nn.Tanh(), nn.Linear(200, 200), nn.Tanh(), nn.Linear(200, 10))
+
+
+def trial(device: str) -> Trial:
+    task = Task(_model, lambda model, x, y: nn.losses.cross_entropy(model(x), y, reduction="mean"))
+    rng = np.random.default_rng(0)
+    data = rng.random((10 * _BATCH, 784), np.float32), rng.integers(0, 10, 10 * _BATCH)
+    context = Context(round=1, name="", rng=rng, settings={}, progress=lambda *share, **numbers: None)
+    with hardware.using("cpu", 1):  # so that both devices start from the same bits
+        model = roles.build(task, 0)
+
+    def weights() -> np.ndarray:
+        return np.concatenate([np.ravel(value) for value in tensors.flatten(model.parameters()).values()])
+
+    with hardware.using(device, 1):
+        trainer, before = Trainer(task, model, Client(batch_size=_BATCH)), weights()
+        trainer.train(tuple(part[:_BATCH] for part in data), context, {}, {})
+        change, steps, began = weights() - before, 0, time.perf_counter()
+        while (seconds := time.perf_counter() - began) < 0.5:
+            mx.eval(trainer.train(data, context, {}, {}))
+            steps += 10
+    return Trial(change, steps / seconds)

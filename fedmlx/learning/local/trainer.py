@@ -1,0 +1,298 @@
+"""The built-in training loop."""
+
+import logging
+import platform
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from copy import deepcopy
+from itertools import count, islice
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import mlx.optimizers as optim
+from mlx.utils import tree_map, tree_map_with_path
+
+from fedmlx.config.tables import Client
+from fedmlx.errors import FedmlxError, listing
+from fedmlx.learning import datasets, optimizers, schedules, tensors
+from fedmlx.learning.local import label_hooks, labels
+from fedmlx.learning.local.side_effects import Snapshot
+from fedmlx.learning.tensors import Tensors
+from fedmlx.task import Context, Task
+
+log = logging.getLogger(__name__)
+
+# On a CPU, compiling costs seconds and saves a fraction of a millisecond a step. Compiled and plain steps are known to
+# give the same bits only on x86, where the compiler fuses no multiply-adds, so only there may a run change over.
+_STEPS_BEFORE_COMPILING = 10_000
+_ONE_ROW = "BatchNorm training requires more than one value"  # MLX's words
+
+
+class StartAgain(Exception):
+    """The trainer has changed its ways, which it does only a few times. Load the model, and train again."""
+
+
+class _Mean:
+    """A weighted mean of scalars that may not be ready yet. Adding one costs no operation, and no wait."""
+
+    def __init__(self) -> None:
+        self._values: list[mx.array] = []
+        self._weights: list[int] = []
+
+    def add(self, value: mx.array, weight: int) -> None:
+        if len(self._values) == 256:
+            self._values, self._weights = [self.value()], [sum(self._weights)]
+            mx.async_eval(self._values)
+        self._values.append(value)
+        self._weights.append(weight)
+
+    def value(self) -> mx.array:
+        weights = mx.array([float(weight) for weight in self._weights])
+        return (mx.stack(self._values) * weights).sum() / weights.sum()
+
+
+class Trainer:
+    """One optimizer and one step function, compiled or not, serve every round and every simulated client."""
+
+    def __init__(self, task: Task, model: nn.Module, settings: Client) -> None:
+        self.settings = settings
+        self._task, self._model = task, model
+        # The copy keeps moments from leaking where a task hands out the same optimizer every time.
+        self.optimizer = deepcopy(task.optimizer()) if task.optimizer else optimizers.build(settings, 0.0)
+        trainable = tensors.flatten(model.trainable_parameters())
+        # The dtype to compute in, of each tensor that is stepped in float32. In float16, Adam's g² and eps are 0.
+        self._narrow = dict.fromkeys(trainable, mx.bfloat16) if settings.mixed_precision else {}
+        if not settings.mixed_precision and type(self.optimizer) not in (optim.SGD, optim.Lion):
+            self._narrow = {name: mx.float16 for name, value in trainable.items() if value.dtype == mx.float16}
+        self._widen()
+        # An optimizer's state has keys of its own, like `step`, beside those of the model.
+        self._nested = not self.optimizer.state.keys().isdisjoint(model.trainable_parameters())
+        self.optimizer.init(self._nest(model.trainable_parameters()))
+        self._fresh = self.optimizer_state()
+        self._anchor: Tensors = {}
+        self._state = [model.state, self.optimizer.state, mx.random.state, self._anchor]
+        self._compiled = mx.compile(self._traced, inputs=self._state, outputs=self._state)
+        self._compilable = settings.compile is not False
+        self._frozen: Snapshot | None = None  # the Python state that the compiled step takes for constant
+        self._joins_lone_rows = self._first_batch = self._examined = False
+        self._steps_taken = 0
+
+    def _widen(self) -> None:
+        if self._narrow:
+            trainable = tensors.flatten(self._model.trainable_parameters())
+            tensors.assign(self._model, {name: trainable[name].astype(mx.float32) for name in self._narrow})
+
+    def _nest(self, tree: Any) -> Any:
+        return {"tensors": tree} if self._nested else tree
+
+    def forgotten(self) -> list[str]:
+        """What the optimizer has come to hold that a fresh one lacks, and that bears on its steps."""
+        now, parts = self.optimizer_state(), getattr(self.optimizer, "optimizers", [self.optimizer])
+        moved = (name for name in now if name not in self._fresh or not mx.array_equal(now[name], self._fresh[name]))
+        names = {name.rpartition(".")[2] for name in moved} | {name for part in parts for name in part._schedulers}
+        return [] if names == {"step"} and all(type(part) is optim.SGD for part in parts) else sorted(names)
+
+    def optimizer_state(self) -> Tensors:
+        return tensors.flatten(self.optimizer.state)
+
+    def train(self, data: Any, context: Context, received: Tensors, kept_optimizer: Tensors) -> dict[str, Any]:
+        """Train the model in place. `received` are the weights towards which FedProx pulls."""
+        try:
+            metrics = self._loop(data, context, received, kept_optimizer)
+        except ValueError as error:
+            if _ONE_ROW not in str(error):
+                raise
+            if self._joins_lone_rows:
+                raise datasets.Unusable(
+                    f"client {context.name} has only batches of one row, which BatchNorm cannot normalise; "
+                    "it needs two rows or more, and a client.batch_size of at least 2"
+                ) from None
+            self._joins_lone_rows = True
+            raise StartAgain from None
+        if self._compilable and self._frozen and (changed := self._python().changes(self._frozen)):
+            self._found_impure(changed)
+            if not self._compilable:
+                raise StartAgain
+        return metrics
+
+    def _loop(self, data: Any, context: Context, received: Tensors, kept_optimizer: Tensors) -> dict[str, Any]:
+        settings, own_rate = self.settings, self._task.optimizer is not None
+        self._widen()
+        tensors.overwrite(self.optimizer.state, self._fresh | kept_optimizer)
+        self._anchor.update(received if settings.proximal else {})
+        step = self._step_function()
+        self._first_batch = True
+        losses, norms, rows, steps = _Mean(), _Mean(), 0, 0
+        loss = mx.array(0.0)
+        counts, began = Counter[str](), time.perf_counter()
+        rows_in_all = settings.epochs * datasets.size(data) if datasets.columns(data) or isinstance(data, list) else 0
+        for group in islice(self._groups(data, context), settings.steps):
+            if not own_rate and (not steps or (settings.schedule and settings.steps)):
+                done = context.round - 1 + steps / (settings.steps or 1)
+                self.optimizer.learning_rate = schedules.rate(settings, done)
+            sizes, carried = [datasets.rows(batch) for batch in group], None
+            group_rows = sum(sizes)
+            for number, (batch, size) in enumerate(zip(group, sizes, strict=True), 1):
+                earlier = loss
+                loss, carried, norm = step(batch, carried, size / group_rows, number == len(group))
+                self._first_batch = False
+                # The next batch is built while this step runs. No more is queued: macOS kills GPU work that runs long.
+                mx.async_eval(self._state, carried, loss, norm)
+                mx.eval(earlier)
+                losses.add(loss, size)
+                if norm is not None:
+                    norms.add(norm, 1)
+                if self._task.throughput:
+                    counts.update(self._task.throughput(*batch))
+            rows, steps, seconds = rows + group_rows, steps + 1, time.perf_counter() - began
+            rates = {f"{unit}_per_second": total / seconds for unit, total in counts.items()}
+            share = steps / settings.steps if settings.steps else min(1.0, rows / rows_in_all) if rows_in_all else None
+            context.progress(share, step=steps, loss=loss, **rates)
+        if not steps:
+            raise FedmlxError("the task's batches gave nothing to train on")
+        mx.eval(self._state)
+        self._steps_taken += steps
+        return {"loss": losses.value()} | ({"grad_norm": norms.value()} if settings.clip_norm else {})
+
+    def _groups(self, data: Any, context: Context) -> Iterator[list[datasets.Batch]]:
+        """The batches of each optimizer step, epoch after epoch."""
+        settings = self.settings
+        for _ in count() if settings.steps else range(settings.epochs):
+            batches, empty = datasets.batches(self._task, data, settings.batch_size, context.rng), True
+            batches = _without_lone_rows(batches) if self._joins_lone_rows else batches
+            while group := list(islice(batches, settings.accumulate)):
+                empty = False
+                yield group
+            if empty:
+                return
+
+    def _step_function(self) -> Callable[..., Any]:
+        warmed_up = platform.machine() == "x86_64" and self._steps_taken >= _STEPS_BEFORE_COMPILING
+        pays = self.settings.compile is True or mx.default_device().type == mx.gpu or warmed_up
+        return self._compiled_if_possible if pays and self._compilable else self._step
+
+    def _python(self) -> Snapshot:
+        return Snapshot({"model": self._model, "optimizer": self.optimizer, "loss": self._task.loss})
+
+    def _compiled_if_possible(self, *arguments: Any) -> Any:
+        if not self._compilable:
+            return self._step(*arguments)
+        if self._examined:
+            return self._compiled_step(*arguments)
+        # The first step shows what the code does to Python's state. Where the bits are the same, it is a plain one.
+        before, auto = self._python(), self.settings.compile == "auto"
+        plain = auto and (before.sources or mx.default_device().type == mx.cpu)
+        result = self._step(*arguments) if plain else self._compiled_step(*arguments)
+        self._examined, self._frozen = True, self._python()
+        if impure := before.sources or self._frozen.changes(before):
+            self._found_impure(impure)
+        return result
+
+    def _found_impure(self, names: list[str]) -> None:
+        self._frozen, used = None, listing(dict.fromkeys(names))
+        if self.settings.compile is True:
+            log.warning("client.compile is true, so every step repeats what the first one made of %s", used)
+        else:
+            self._stop_compiling(f"it would freeze {used}")
+
+    def _stop_compiling(self, reason: object) -> None:
+        level = logging.WARNING if self.settings.compile is True else logging.INFO
+        log.log(level, "training without mx.compile, which this task does not allow: %s", reason)
+        self._compilable = False
+
+    def _compiled_step(self, *arguments: Any) -> Any:
+        try:
+            result, checks = self._compiled(*arguments)
+        except ValueError as error:  # a batch that holds other things than arrays, say
+            result, checks = error, []
+        if isinstance(result, ValueError) and _ONE_ROW in str(result):
+            raise result
+        watch = labels.local.watch
+        fault = next((fault for check in checks if watch and (fault := watch.fault(*check))), None)
+        if fault or isinstance(result, Exception):  # a true error will come up again uncompiled
+            self._stop_compiling(fault.error if fault else result)
+            raise StartAgain
+        return result
+
+    def _traced(self, *arguments: Any) -> tuple[Any, list[Any]]:
+        """The step's result, and the labels to check before any of it is computed.
+
+        An error, as from a loss that reads a value, is returned: raised, it would leave placeholders in the model.
+        """
+        with labels.deferring() as checks:
+            try:
+                return self._step(*arguments), checks
+            except Exception as error:
+                return error, []
+
+    def _step(self, batch: datasets.Batch, carried: Any, share: float, last: bool) -> tuple[Any, Any, Any]:
+        """Add a batch's gradient to those `carried`, and after the `last` one, apply them."""
+        settings, model, optimizer = self.settings, self._model, self.optimizer
+        masters = model.trainable_parameters()
+        loss, gradients = mx.value_and_grad(self._loss)(masters, batch)
+        if self._narrow:
+            tensors.update(model, tree_map_with_path(self._widened, masters, model))
+        if share != 1:
+            gradients = tree_map(lambda g: share * g, gradients)
+        if carried is not None:
+            gradients = tree_map(mx.add, gradients, carried)
+        if not last:
+            return loss, gradients, None
+        if settings.proximal:
+            gradients = tree_map_with_path(self._pulled_back, gradients, masters)
+        norm = None
+        if settings.clip_norm:
+            gradients, norm = optim.clip_grad_norm(gradients, settings.clip_norm)
+        if type(optimizer).update is not optim.Optimizer.update:
+            optimizer.update(model, gradients)
+            return loss, None, norm
+        # The model, and not `masters`: a forward pass may have moved a buffer that nobody froze.
+        stepped = optimizer.apply_gradients(self._nest(gradients), self._nest(model))
+        stepped = stepped["tensors"] if self._nested else stepped
+        tensors.update(model, tree_map(lambda new, old: new.astype(old.dtype), stepped, masters))
+        return loss, None, norm
+
+    def _narrowed(self, name: str, master: mx.array) -> mx.array:
+        return master.astype(self._narrow[name]) if name in self._narrow else master
+
+    def _widened(self, name: str, master: mx.array, now: mx.array) -> mx.array:
+        """The master, moved by as much as the forward pass moved its narrow copy."""
+        return master + (now - self._narrowed(name, master)) if name in self._narrow else now
+
+    def _loss(self, parameters: Any, batch: datasets.Batch) -> mx.array:
+        assert self._task.loss is not None
+        if self.settings.mixed_precision:
+            batch = tree_map(_halved, batch)
+        tensors.update(self._model, tree_map_with_path(self._narrowed, parameters) if self._narrow else parameters)
+        with label_hooks.checking_shapes(batch) if self._first_batch else nullcontext():
+            loss = self._task.loss(self._model, *batch)
+        if not isinstance(loss, mx.array) or loss.ndim:
+            raise FedmlxError('the task\'s loss must return one number as an mx.array; pass reduction="mean"')
+        return loss.astype(mx.float32)
+
+    def _pulled_back(self, name: str, gradient: mx.array, weight: mx.array) -> mx.array:
+        """FedProx adds μ/2 ‖w - w₀‖² to the loss."""
+        return gradient + self.settings.proximal * (weight - self._anchor[name]) if name in self._anchor else gradient
+
+
+def _without_lone_rows(batches: Iterator[datasets.Batch]) -> Iterator[datasets.Batch]:
+    """A batch of one row joins the last longer one. If their shapes differ, its row sits out this epoch."""
+    held = lone = None
+    for batch in batches:
+        if datasets.rows(batch) > 1:
+            yield from [held] if held else []
+            held = batch
+        elif held:
+            held = datasets.joined(held, batch) or held
+        else:
+            lone = batch
+    if last := held or lone:
+        yield last
+
+
+def _halved(value: Any) -> Any:
+    """bfloat16 has float32's range, so gradients need no loss scaling."""
+    return value.astype(mx.bfloat16) if isinstance(value, mx.array) and tensors.floating(value) else value

@@ -1,5 +1,0 @@
-"""Export of an MLX model to ONNX. Importing this package needs the `onnx` extra."""
-
-from fedmlx.learning.onnx.export import to_onnx
-
-__all__ = ["to_onnx"]

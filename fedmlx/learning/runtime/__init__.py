@@ -1,0 +1,1 @@
+"""Where MLX computes: on which thread and device, and for how long."""

@@ -1,0 +1,1 @@
+"""Differential privacy: clipping and noise, and what they cost."""

@@ -1,0 +1,1 @@
+"""Flow control for transfers: which chunks travel, and when. Nothing here does I/O."""
