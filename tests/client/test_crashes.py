@@ -9,7 +9,7 @@ import pytest
 
 from fedmlx import Coordinator, FedmlxError, Task, simulate
 from tests.client.test_agent import LOCAL, killed
-from tests.coordinator.test_stragglers import notices, said
+from tests.coordinator.rounds.test_stragglers import notices, said
 from tests.support import linear
 from tests.support.processes import ROOT
 from tests.support.rig import query, rig, until, virtual

@@ -17,7 +17,7 @@ from fedmlx.coordinator.reports.audit import examine
 from fedmlx.protocol.invites import BrokerAccess
 from fedmlx.protocol.messages import KINDS, Heartbeat, Hello
 from tests.client.test_agent import killed
-from tests.coordinator.test_stragglers import notices, said
+from tests.coordinator.rounds.test_stragglers import notices, said
 from tests.support import linear
 from tests.support.rig import Puppet, query, rig, until, virtual
 

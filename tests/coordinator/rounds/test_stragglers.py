@@ -7,7 +7,7 @@ import pytest
 
 from fedmlx.coordinator import reports
 from fedmlx.coordinator.rounds.events import Gone, Online, Tick
-from tests.coordinator.test_rounds import Machine
+from tests.coordinator.rounds.test_state_machine import Machine
 from tests.support import linear
 from tests.support.rig import query, rig, until, virtual
 
