@@ -1,7 +1,7 @@
 # `docker compose up` trains the `table` template on three CPU clients, over Mosquitto with a login.
 # The dashboard is at http://127.0.0.1:8470, and its password is
 # `docker compose exec coordinator cat /srv/state/dashboard.token`.
-# Containers cannot reach Metal: docs/deployment.md shows how Macs join this federation natively.
+# Containers cannot reach Metal: docs/how-to/deployment.md shows how Macs join this federation natively.
 # `restart: on-failure` would not bring a container back when Docker restarts. `unless-stopped` does, but it also
 # restarts one that has finished, so the coordinator and the clients --stay.
 

@@ -76,7 +76,7 @@ class Context:
 
 @dataclass(frozen=True)
 class Task:
-    """An MLX model and how to train it. docs/tasks.md describes every field.
+    """An MLX model and how to train it. docs/how-to/tasks.md describes every field.
 
     Example:
         >>> task = Task(model=lambda: nn.Linear(3, 1), loss=lambda model, x, y: nn.losses.mse_loss(model(x), y))

@@ -18,7 +18,7 @@ from fedmlx.protocol.messages import KINDS
 from tests.support.pages import blocks, prose
 from tests.support.processes import ROOT
 
-PAGES = [str(page.relative_to(ROOT)) for pattern in ("*.md", "docs/*.md") for page in sorted(ROOT.glob(pattern))]
+PAGES = [str(page.relative_to(ROOT)) for pattern in ("*.md", "docs/**/*.md") for page in sorted(ROOT.glob(pattern))]
 
 
 def unmentioned(page, names):
@@ -44,7 +44,9 @@ def test_every_key_option_field_name_command_and_flag_is_documented():
     structs = [value for value in vars(tables).values() if isinstance(value, type) and issubclass(value, tables.Table)]
     keys = {key for struct in structs for key in struct.__struct_fields__}
     assert not unmentioned("configuration.md", keys.union(optimizers.OPTIONS, *optimizers.OPTIONS.values()))
-    assert not unmentioned("tasks.md", [field.name for kind in (fedmlx.Task, fedmlx.Context) for field in fields(kind)])
+    assert not unmentioned(
+        "how-to/tasks.md", [field.name for kind in (fedmlx.Task, fedmlx.Context) for field in fields(kind)]
+    )
     assert not unmentioned("python.md", fedmlx.__all__) and all(getattr(fedmlx, name) for name in fedmlx.__all__)
     commands = typer.main.get_command(app).commands
     flags = {flag for command in commands.values() for option in command.params for flag in option.opts if "--" in flag}
@@ -70,7 +72,9 @@ def test_the_state_page_has_every_table_with_its_columns():
 def test_the_messages_that_troubleshooting_quotes_are_in_the_source():
     nodes = (node for path in ROOT.glob("fedmlx/**/*.py") for node in ast.walk(ast.parse(path.read_text())))
     strings = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
-    messages = [message for row in rows("docs/troubleshooting.md") if row[0][0] == "`" for message in quoted(row[0])]
+    messages = [
+        message for row in rows("docs/how-to/troubleshooting.md") if row[0][0] == "`" for message in quoted(row[0])
+    ]
     assert messages and not [message for message in messages if message not in strings]
 
 

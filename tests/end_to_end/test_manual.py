@@ -80,8 +80,8 @@ def test_the_tutorial_teaches_each_mac_the_spirals_of_the_other(tmp_path, termin
 def test_the_tls_how_to_gives_a_broker_that_its_invites_reach(tmp_path, terminal):
     program("mosquitto"), program("openssl")
     port, folder = free_port(), tmp_path / "broker"
-    prepare, serve, check = blocks("docs/deployment.md", "sh")[2:5]
-    (settings,) = blocks("docs/deployment.md", "toml")
+    prepare, serve, check = blocks("docs/how-to/deployment.md", "sh")[2:5]
+    (settings,) = blocks("docs/how-to/deployment.md", "toml")
     folder.mkdir()
     assert "listener 8883\n" in prepare
     local = prepare.replace("listener 8883", f"user {getpass.getuser()}\nlistener {port} 127.0.0.1")
@@ -96,21 +96,21 @@ def test_the_tls_how_to_gives_a_broker_that_its_invites_reach(tmp_path, terminal
 
 
 def test_the_line_how_to_shows_what_compression_buys(terminal):
-    (script,) = blocks("docs/links.md", "sh")
+    (script,) = blocks("docs/how-to/links.md", "sh")
     plain, int4 = re.findall(r"^5 +2 +\d+ +([\d.]+) ", printed(terminal(script)), re.M)
     assert float(plain) - float(int4) == pytest.approx(4 * (19_600 - 3_200) / 250_000, abs=0.08)  # bytes over the rate
 
 
 def test_the_pytest_how_to_passes(tmp_path, terminal):
-    init, run = blocks("docs/testing.md", "sh")
-    (tests,) = blocks("docs/testing.md", "python")
+    init, run = blocks("docs/how-to/testing.md", "sh")
+    (tests,) = blocks("docs/how-to/testing.md", "python")
     (tmp_path / "saved").write_text(tests)
     assert f" {tests.count('def test_')} passed" in printed(terminal(f"{init}cp ../saved test_task.py\n{run}"))
 
 
 def test_the_flower_port_gives_the_golden_weights_of_fedavg(golden, terminal):
-    regression, _flower, task = blocks("docs/flower.md", "python")
-    (settings,), (run,) = blocks("docs/flower.md", "toml"), blocks("docs/flower.md", "sh")
+    regression, _flower, task = blocks("docs/how-to/flower.md", "python")
+    (settings,), (run,) = blocks("docs/how-to/flower.md", "toml"), blocks("docs/how-to/flower.md", "sh")
     (golden / "regression.py").write_text(regression)
     (golden / "task.py").write_text(task)
     (golden / "fedmlx.toml").write_text(f'{settings}[model]\nweights = "start.npz"\n')
@@ -130,7 +130,7 @@ def events(path):
 
 def test_the_tensorboard_example_writes_every_metric_of_every_round(golden, processes):
     with (golden / "task.py").open("a") as task:
-        task.write(blocks("docs/monitoring.md", "python")[-1])
+        task.write(blocks("docs/how-to/monitoring.md", "python")[-1])
     (golden / "fedmlx.toml").write_text(f'on_round = "task:log_round"\n{(golden / "fedmlx.toml").read_text()}')
     processes.output("simulate", ".", "--state=state")
     written = [event for path in (golden / "tensorboard").iterdir() for event in events(path)]

@@ -1,4 +1,4 @@
-"""The default loader: a client's file or folder as a tuple of arrays. docs/data.md describes the formats."""
+"""The default loader: a client's file or folder as a tuple of arrays. docs/how-to/data.md describes the formats."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
