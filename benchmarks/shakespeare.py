@@ -2,8 +2,8 @@
 
     python benchmarks/shakespeare.py PATH_TO_TEXT
 
-docs/how-to/templates.md has the output. The text is public-domain Shakespeare, as gathered in Andrej Karpathy's char-rnn
-(data/tinyshakespeare/input.txt): speeches with blank lines between them, each under a line such as "ROMEO:".
+docs/how-to/templates.md has the output. The text is public-domain Shakespeare, as gathered in Andrej Karpathy's
+char-rnn (data/tinyshakespeare/input.txt): speeches with blank lines between them, each under a line such as "ROMEO:".
 """
 
 import argparse

@@ -14,7 +14,6 @@ from fedmlx.learning.datasets import Unusable
 from fedmlx.privacy import noise
 from fedmlx.privacy.local import Floor
 from fedmlx.protocol.messages import Assignment, Failure, Update
-from fedmlx.protocol.objections import objection
 from fedmlx.text import figures, printable
 
 log = logging.getLogger(__name__)
@@ -63,8 +62,8 @@ async def answer(
         validation=product.validation,
         seconds=clock() - began,
     )
-    if reason := objection(update):
-        return failure(reason)
+    if fault := update.fault():
+        return failure(fault.words)
     what = f"round {number}" if assignment.job == "train" else assignment.job
     facts = {"round": number, "total": assignment.total, "examples": update.examples, "metrics": update.metrics}
     extra = {"facts": {"event": "update", **facts, "seconds": update.seconds}}

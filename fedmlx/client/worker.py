@@ -122,7 +122,7 @@ class Worker:
     def _shortfall(self, needs: list[str]) -> str | None:
         theirs = self._welcome.version if self._welcome else None
         reason = abilities.shortfall(needs, abilities.OWN, abilities.version(), theirs)
-        return reason and printable(reason)
+        return printable(reason.words) if reason else None
 
     @property
     def _resting(self) -> str | None:

@@ -91,7 +91,7 @@ async def open_run(
     model = await compute(lambda: GlobalModel(configured(task, config.options), config))
     with folder.create().held():
         files.sweep_partial(folder.path)
-        async with open_store(folder) as store:
+        async with open_store(folder, migrate=True) as store:
             ledger = Ledger(store, config, model, wall, strict, least_timeout)
             yield Run(store, ledger, await ledger.open(), wall)
 

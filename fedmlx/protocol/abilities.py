@@ -11,6 +11,7 @@ from typing import Any, get_args
 
 import msgspec
 
+from fedmlx.causes import Cause
 from fedmlx.config.tables import Client
 from fedmlx.layout import Job
 from fedmlx.protocol.messages import Assignment
@@ -54,9 +55,9 @@ def assigned_settings(settings: Client) -> dict[str, Any]:
     return {key: value for key, value in given.items() if key in _FIRST_SETTINGS or value != defaults[key]}
 
 
-def shortfall(needs: Iterable[str], can: Iterable[str], has: str | None, coordinator: str | None) -> str | None:
+def shortfall(needs: Iterable[str], can: Iterable[str], has: str | None, coordinator: str | None) -> Cause | None:
     """Why a client of version `has` must be upgraded, if it must."""
     if not (lacking := sorted(set(needs) - set(can))):
         return None
     upgrade = f"upgrade fedmlx on this client from {has or '0.1'}" + (f" to {coordinator}" if coordinator else "")
-    return f"{upgrade}: the run requires {', '.join(lacking)}"
+    return Cause("upgrade_needed", f"{upgrade}: the run requires {', '.join(lacking)}", {"requires": ",".join(lacking)})

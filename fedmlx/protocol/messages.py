@@ -1,18 +1,20 @@
 """The control messages. docs/protocol.md shows how they fit together.
 
 Each states how things stand rather than what has changed, so that a lost one is mended by the next, and a repeated one
-does no harm. Readers ignore fields that they do not know, which is how later releases add some.
+does no harm. Readers ignore fields that they do not know, which is how later releases add some. A `cause`
+has the code for the words in the field before it.
 """
 
 from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
+from fedmlx.causes import Cause
 from fedmlx.layout import Layout
 from fedmlx.protocol.blobs import Manifest
 from fedmlx.protocol.invites import BrokerAccess
 from fedmlx.protocol.keys import KEYS_SIZE
-from fedmlx.protocol.limits import MAX_AWAITED, MAX_METRICS, PEER_WINDOW, WANT
+from fedmlx.protocol.limits import MAX_AWAITED, MAX_EXAMPLES, MAX_METRIC_NAME, MAX_METRICS, PEER_WINDOW, WANT
 
 Token: TypeAlias = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 Nonce: TypeAlias = Annotated[bytes, Meta(min_length=16, max_length=16)]
@@ -79,6 +81,7 @@ class Assignment(Value, frozen=True):
 class Verdict(Value, frozen=True):
     outcome: Outcome  # all but "held" are final
     reason: str = ""
+    cause: Cause | None = None
 
 
 class Hello(Value, frozen=True):
@@ -106,6 +109,7 @@ class Rejection(Value, frozen=True):
     """The client may not join, or is a member no longer."""
 
     reason: str
+    cause: Cause | None = None
 
 
 class Expired(Value, frozen=True):
@@ -119,10 +123,12 @@ class Heartbeat(Value, frozen=True):
     progress: Annotated[dict[str, float], Meta(max_length=MAX_METRICS)] = {}
     follow: bool = False  # wants each new version, assigned or not
     resting: str | None = None  # why the client takes no work just now
+    resting_cause: Cause | None = None
     version: str | None = None  # here and not in `Hello`, which anyone could replay
     can: Abilities = []
     fetching: tuple[bytes, int] | None = None  # a blob, and how many of its chunks are in hand
     trouble: str | None = None  # what the agent before this one died of
+    trouble_cause: Cause | None = None
     accepted: Token | None = None  # its last accepted update, which a state folder from an older backup lacks
 
 
@@ -137,6 +143,7 @@ class Orders(Value, frozen=True):
     requires: Abilities = []  # of a client, for it to be given work in this run
     broadcast: bool = False  # of `latest`
     notice: str | None = None  # what is amiss with this client, for its owner
+    notice_cause: Cause | None = None
 
 
 class Update(Value, frozen=True):
@@ -151,10 +158,28 @@ class Update(Value, frozen=True):
     blob: Manifest | None = None
     seconds: float = 0.0  # that the work took, for the timeline
 
+    def fault(self) -> Cause | None:
+        """What is wrong with it, before its tensors are looked at. Both sides check."""
+        if self.examples == 0:
+            return Cause("no_examples", "it has no examples to train on; check its data")
+        if self.examples is not None and not 0 < self.examples <= MAX_EXAMPLES:
+            words = f"it claims {self.examples} examples; the count must be above 0 and at most {MAX_EXAMPLES:,}"
+            return Cause("bad_count", words, {"examples": self.examples})
+        if not 0 <= (count := self.validation_examples) <= MAX_EXAMPLES:
+            words = f"it claims {count} validation examples; the most is {MAX_EXAMPLES:,}"
+            return Cause("bad_count", words, {"examples": count})
+        for metrics in (self.metrics, self.validation):
+            if len(metrics) > MAX_METRICS:
+                return Cause("bad_metrics", f"it has {len(metrics)} metrics; the most is {MAX_METRICS}")
+            if not all(0 < len(name.encode()) <= MAX_METRIC_NAME and name.isprintable() for name in metrics):
+                return Cause("bad_metrics", f"a metric's name must be 1 to {MAX_METRIC_NAME} bytes of printable text")
+        return None
+
 
 class Failure(Value, frozen=True):
     token: Token
     error: str
+    cause: Cause | None = None
 
 
 class Want(Value, frozen=True):
@@ -184,6 +209,7 @@ class Goodbye(Value, frozen=True):
     """The client is leaving."""
 
     trouble: str | None = None  # if it is not by choice
+    cause: Cause | None = None
 
 
 Message: TypeAlias = (

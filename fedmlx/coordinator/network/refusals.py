@@ -37,7 +37,7 @@ class Refusals:
         async with store.writing() as db:
             counts, self._unsaved = self._unsaved, Counter()
             await db.each(
-                "INSERT INTO refusals VALUES (?, ?, ?, ?) "
+                "INSERT INTO refusals VALUES (?, ?, ?, ?, NULL) "
                 "ON CONFLICT DO UPDATE SET count = count + excluded.count, last = excluded.last",
                 [(*key, count, time.time()) for key, count in counts.items()],
             )

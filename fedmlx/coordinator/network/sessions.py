@@ -262,7 +262,7 @@ class Desk:
         seat.heartbeat, member.can = beat, frozenset(beat.can)
         seat.version = beat.version and printable(beat.version, 40)
         needs = [*self.requires, *(seat.assignment.requires if seat.assignment else ())]
-        seat.shortfall = abilities.shortfall(needs, member.can, seat.version, abilities.version())
+        seat.shortfall = str(abilities.shortfall(needs, member.can, seat.version, abilities.version()) or "") or None
         if seat.shortfall and seat.shortfall != before:
             self._refusals.note(name, seat.shortfall)
         if beat.fetching:

@@ -18,7 +18,6 @@ from fedmlx.learning.server import screening
 from fedmlx.protocol.envelope import Signed
 from fedmlx.protocol.limits import MAX_STATISTICS
 from fedmlx.protocol.messages import Assignment, Update
-from fedmlx.protocol.objections import objection
 from fedmlx.transport.transfer import Receiver
 
 
@@ -54,7 +53,7 @@ class Uploads:
         earlier = self._uploads.get(update.token)
         if earlier and (earlier.sealed or earlier.upload.update.blob == update.blob):
             return
-        if reason := objection(update) or self._misfit(assignment, update):
+        if reason := str(update.fault() or "") or self._misfit(assignment, update):
             self._emit(Refused(update.token, reason))
             return
         if assignment.secrecy:  # even from a client that does not withhold them

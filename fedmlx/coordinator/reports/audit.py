@@ -101,7 +101,7 @@ class _Audit:
         """A redefined table or a doctored index could show the audit one thing, and `history` another."""
         definitions = "SELECT name, sql FROM sqlite_master"
         with closing(sqlite3.connect(":memory:")) as fresh:
-            fresh.executescript("".join(MIGRATIONS))
+            fresh.executescript("".join(MIGRATIONS[: (await db.run("PRAGMA user_version"))[0][0]]))
             expected = set(fresh.execute(definitions))
         for name, _ in sorted(expected - set(map(tuple, await db.run(definitions)))):
             self._flag(None, f"the database's {name} was redefined or dropped")

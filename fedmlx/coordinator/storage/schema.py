@@ -3,6 +3,9 @@
 `PRAGMA user_version` counts the migrations that a database has had. A released one is never edited: add another.
 """
 
+# Release 0.1 stored only words. This is the one cause among them that a reader acts on.
+_RELEASED_CAUSE = """CASE WHEN verdict = 'not_needed' AND reason = 'rolled back' THEN '{"code":"rolled_back"}' END"""
+
 MIGRATIONS = [
     """
     CREATE TABLE run (key TEXT PRIMARY KEY, value TEXT NOT NULL) STRICT;
@@ -111,4 +114,17 @@ MIGRATIONS = [
         PRIMARY KEY (client, reason)
     ) STRICT;
     """,
+    f"""
+    ALTER TABLE assignments ADD COLUMN cause TEXT;
+    ALTER TABLE refusals ADD COLUMN cause TEXT;
+    UPDATE assignments SET cause = {_RELEASED_CAUSE} WHERE verdict = 'not_needed';
+    """,
 ]
+
+# For each earlier format, what makes it read like the newest on one connection, with no change to the file.
+AS_IF_MIGRATED = {
+    1: f"""
+    CREATE TEMP VIEW assignments AS SELECT *, {_RELEASED_CAUSE} AS cause FROM main.assignments;
+    CREATE TEMP VIEW refusals AS SELECT *, NULL AS cause FROM main.refusals;
+    """
+}

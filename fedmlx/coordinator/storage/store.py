@@ -14,7 +14,7 @@ import msgspec
 
 from fedmlx.concurrency import outside_work
 from fedmlx.coordinator.storage.folder import StateFolder
-from fedmlx.coordinator.storage.schema import MIGRATIONS
+from fedmlx.coordinator.storage.schema import AS_IF_MIGRATED, MIGRATIONS
 from fedmlx.errors import FedmlxError
 
 
@@ -122,7 +122,8 @@ def _uri(path: Path) -> str:
 
 
 @asynccontextmanager
-async def open_store(folder: StateFolder) -> AsyncIterator[Store]:
+async def open_store(folder: StateFolder, *, migrate: bool = False) -> AsyncIterator[Store]:
+    """Only whoever has the folder's lock may `migrate`: anyone else could do so under an older coordinator."""
     read_only = folder.read_only
     with _without_writing(folder) if read_only else nullcontext(_uri(folder.database)) as uri:
         connection = aiosqlite.connect(uri, uri=True, isolation_level=None, timeout=30)
@@ -134,21 +135,23 @@ async def open_store(folder: StateFolder) -> AsyncIterator[Store]:
                 await connection.executescript(
                     f"PRAGMA foreign_keys = 1; PRAGMA fullfsync = 1; PRAGMA synchronous = {sync}"
                 )
-                await _migrate(connection, folder)
+                await _bring_up_to_date(connection, folder, migrate)
             yield Store(folder, connection, read_only)
         finally:
             with outside_work():
                 await connection.close()
 
 
-async def _migrate(connection: aiosqlite.Connection, folder: StateFolder) -> None:
+async def _bring_up_to_date(connection: aiosqlite.Connection, folder: StateFolder, migrate: bool) -> None:
     async def version() -> int:
         return int(next(iter(await connection.execute_fetchall("PRAGMA user_version")))[0])
 
     if (found := await version()) > len(MIGRATIONS):
         raise FedmlxError(f"{folder.database} was written by a newer fedmlx (format {found}); upgrade to open it")
-    if found < len(MIGRATIONS):
+    if found in AS_IF_MIGRATED and not migrate:
+        await connection.executescript(f"PRAGMA temp_store = MEMORY; {AS_IF_MIGRATED[found]}")
+    elif found < len(MIGRATIONS):
         with folder.setting_up():
             await connection.execute_fetchall("PRAGMA journal_mode = WAL")
-            for done in range(await version(), len(MIGRATIONS)):
-                await connection.executescript(f"BEGIN; {MIGRATIONS[done]} PRAGMA user_version = {done + 1}; COMMIT")
+            steps = "".join(MIGRATIONS[await version() :])
+            await connection.executescript(f"BEGIN IMMEDIATE; {steps} PRAGMA user_version = {len(MIGRATIONS)}; COMMIT")
