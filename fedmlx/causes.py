@@ -23,6 +23,9 @@ class Cause(Struct, frozen=True, omit_defaults=True):
     def __str__(self) -> str:
         return self.words
 
+    def and_also(self, words: str) -> "Cause":
+        return Cause(self.code, self.words + words, self.values)
+
     @property
     def coded(self) -> "Cause | None":
         """The part that goes beside the words: short, safe to show, and with only numbers and text for values."""

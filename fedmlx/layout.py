@@ -7,7 +7,7 @@ from msgspec import Struct
 
 Role: TypeAlias = Literal["trained", "averaged", "personal", "fixed"]
 Shape: TypeAlias = tuple[int, ...]
-# What a client is asked to do: sum its statistics before round 1, train, or evaluate the final model.
+# What a client can be asked to do. Each is a file in jobs/, and those that are due together run in this order.
 Job: TypeAlias = Literal["statistics", "train", "evaluate"]
 
 # The model's own tensors have dotted names, so these prefixes set apart the others that travel with them.

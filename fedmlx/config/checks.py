@@ -5,12 +5,9 @@ import re
 import msgspec
 
 from fedmlx.config import addresses
-from fedmlx.config.tables import Access, Broker, Config, Privacy, Stepping
+from fedmlx.config.tables import RULES, Access, Broker, Config, Privacy, Stepping
 from fedmlx.errors import FedmlxError, suggest
 
-_FEWEST = {"median": 3, "trimmed_mean": 3, "krum": 5}  # updates, for a rule to bear one that is hostile
-ROBUST_RULES = tuple(_FEWEST)
-BUILT_IN_RULES = ("weighted", "uniform", *ROBUST_RULES)
 _PHASE_KEYS = {"constant": (), "step": ("factor", "every"), "exponential": ("factor",)}
 
 
@@ -30,8 +27,8 @@ def check(config: Config) -> None:
         f"rounds.start_with is {rounds.start_with}; it must be at least rounds.min_clients, {rounds.min_clients}",
     )
     _require(
-        callable(rule) or (isinstance(rule, str) and (rule in BUILT_IN_RULES or ":" in rule)),
-        f"aggregation.rule is {rule!r}; {suggest(str(rule), [*BUILT_IN_RULES, 'MODULE:NAME'])}",
+        callable(rule) or (isinstance(rule, str) and (rule in RULES or ":" in rule)),
+        f"aggregation.rule is {rule!r}; {suggest(str(rule), [*RULES, 'MODULE:NAME'])}",
     )
     _require(
         evaluation.best is None or re.fullmatch(r"(min|max):.+", evaluation.best),
@@ -66,7 +63,7 @@ def check(config: Config) -> None:
         f'simulation.attack is {config.simulation.attack!r}; it must be "labels", or one of "signs", "scale", "noise" '
         'and "count" with a factor, like "signs:10"',
     )
-    if rule in ROBUST_RULES:
+    if config.aggregation.robust:
         buffered = config.aggregation.mode == "buffered"
         key, count = (
             ("aggregation.buffer", config.aggregation.buffer)
@@ -74,8 +71,8 @@ def check(config: Config) -> None:
             else ("rounds.min_clients", rounds.min_clients)
         )
         _require(
-            count >= _FEWEST[rule],
-            f"aggregation.rule {rule} needs at least {_FEWEST[rule]} updates a round to bear a hostile one, "
+            count >= RULES[rule],
+            f"aggregation.rule {rule} needs at least {RULES[rule]} updates a round to bear a hostile one, "
             f"but {key} is {count}; raise it",
         )
     if config.privacy:

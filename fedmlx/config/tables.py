@@ -4,6 +4,9 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
+# The built-in rules, each a file in learning/rules/, with the fewest updates that a round must have for it. One that
+# needs more than 1 is robust: it needs them to bear a hostile update, and no client may be in a round twice.
+RULES = {"weighted": 1, "uniform": 1, "median": 3, "trimmed_mean": 3, "krum": 5}
 _HUGE = 1e30  # a bound that keeps infinity out
 
 Count: TypeAlias = Annotated[int, Meta(ge=1, le=10**12)]
@@ -60,6 +63,14 @@ class Aggregation(Table, frozen=True):
     max_examples: Positive | None = None
     clip_norm: Positive | None = None
     tolerance: Annotated[float, Meta(gt=0, lt=0.5)] = 0.3
+
+    @property
+    def robust(self) -> bool:
+        return isinstance(self.rule, str) and RULES.get(self.rule, 1) > 1
+
+    def hostile(self, updates: int) -> int:
+        """How many of them a robust rule is to bear."""
+        return max(1, int(self.tolerance * updates + 1e-9))
 
 
 class Privacy(Table, frozen=True):

@@ -3,13 +3,11 @@
 import logging
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import mlx.nn as nn
 from msgspec.structs import replace
 
 from fedmlx import files
@@ -17,13 +15,13 @@ from fedmlx.concurrency import Service, race
 from fedmlx.config import FILE, Config, addresses, parse
 from fedmlx.config.parsing import read, with_functions
 from fedmlx.coordinator import reports
-from fedmlx.coordinator.commit import Ledger
-from fedmlx.coordinator.daemon import Daemon
-from fedmlx.coordinator.network import membership
-from fedmlx.coordinator.rounds.events import Effect, Stage
+from fedmlx.coordinator.daemon import open_daemon
+from fedmlx.coordinator.network import brokers, membership
+from fedmlx.coordinator.run import Result as Result
+from fedmlx.coordinator.run import Run
 from fedmlx.coordinator.storage import stored_settings
 from fedmlx.coordinator.storage.folder import StateFolder
-from fedmlx.coordinator.storage.store import Store, open_store
+from fedmlx.coordinator.storage.store import open_store
 from fedmlx.errors import FedmlxError
 from fedmlx.learning.runtime import hardware
 from fedmlx.learning.runtime.thread import compute, settle
@@ -33,47 +31,12 @@ from fedmlx.protocol.envelope import LARGEST_CONTROL_PACKET
 from fedmlx.protocol.invites import BrokerAccess
 from fedmlx.protocol.topics import Topics
 from fedmlx.task import TaskSource, configured, lookup
-from fedmlx.transport.link import Link
 from fedmlx.transport.mqtt import MqttLink
 from fedmlx.transport.route import Route
 
 log = logging.getLogger(__name__)
 
 ConfigSource: TypeAlias = Mapping[str, Any] | Config | str | os.PathLike[str] | None
-
-
-@dataclass(frozen=True)
-class Result:
-    """The end of a run: the model, in eval mode, and the rounds as `fedmlx history --json` gives them."""
-
-    model: nn.Module
-    history: list[dict[str, Any]]
-
-
-@dataclass(frozen=True)
-class Run:
-    """A state folder that this process holds, with its model loaded."""
-
-    store: Store
-    ledger: Ledger
-    stage: Stage
-    wall: Callable[[], float]
-
-    @asynccontextmanager
-    async def daemon(
-        self, link: Link, watch: Callable[[Effect], None] = lambda effect: None, brokers: Sequence[BrokerAccess] = ()
-    ) -> AsyncIterator[Daemon]:
-        daemon = Daemon(self.store, self.ledger, link, self.wall, watch)
-        await daemon.open(self.stage, brokers)
-        try:
-            yield daemon
-        finally:
-            with suppress(FedmlxError):  # a full disk has been reported already
-                await daemon.house.save()
-
-    async def result(self) -> Result:
-        model = await compute(self.ledger.model.holding, self.ledger.checkpoint.weights)
-        return Result(model, await reports.history(self.store))
 
 
 @asynccontextmanager
@@ -89,11 +52,11 @@ async def open_run(
     files.raise_open_limit()
     config = await compute(with_functions, config, lambda name: lookup(name, Path()))
     model = await compute(lambda: GlobalModel(configured(task, config.options), config))
-    with folder.create().held():
+    async with open_store(folder.create()) as store, store.locked():
         files.sweep_partial(folder.path)
-        async with open_store(folder, migrate=True) as store:
-            ledger = Ledger(store, config, model, wall, strict, least_timeout)
-            yield Run(store, ledger, await ledger.open(), wall)
+        run = Run(store, config, model, wall, strict, least_timeout)
+        await run.open()
+        yield run
 
 
 def checked(config: ConfigSource) -> Config:
@@ -142,30 +105,30 @@ class Coordinator(Service):
         largest = max(broker.chunk_size + CHUNK_OVERHEAD, LARGEST_CONTROL_PACKET)
         probe = Topics(self._folder.identity.public.id).client(os.urandom(16))
         link = MqttLink(self._access, (probe, largest), route)
-        announced = [self._access, *membership.next_access(broker)]
-        self._daemon = await stack.enter_async_context(self._run.daemon(link, brokers=announced))
+        announced = [self._access, *brokers.next_access(broker)]
+        self._daemon = await stack.enter_async_context(open_daemon(self._run, link, brokers=announced))
         log.info(
             "coordinating at %s%s, from round %d, with state in %s",
             *(
                 " or ".join(node.url for node in self._access.nodes()),
                 " (embedded)" if broker.listen else "",
-                self._run.ledger.head.round,
+                self._run.head.round,
                 self._folder.path,
             ),
         )
-        ledger = self._run.ledger
-        if self._run.stage.job is None and ledger.control.halt != "stop":
+        run = self._run
+        if run.plan.job is None and run.control.halt != "stop":
             log.info("this run is over; raise what limits it, such as rounds.total, or delete its state folder")
-        if ledger.changes and self._run.stage.job in (None, "evaluate"):
-            log.warning("no round has run with these settings: %s", stored_settings.described(ledger.changes))
-        if ledger.budget:
-            log.info("private, with a noise multiplier of %.4g", ledger.budget.noise_multiplier)
+        if run.settings.changes and run.plan.job in (None, "evaluate"):
+            log.warning("no round has run with these settings: %s", stored_settings.described(run.settings.changes))
+        if run.budget:
+            log.info("private, with a noise multiplier of %.4g", run.budget.noise_multiplier)
         log.info("evaluating on %s", await compute(hardware.describe))
         return self._daemon.run(self._stay)
 
     async def _broker(self, stack: AsyncExitStack) -> BrokerAccess:
         settings = self._config.broker
-        access = membership.broker_access(settings, self._folder)
+        access = brokers.broker_access(settings, self._folder)
         if settings.listen is None:
             return access
         from fedmlx.transport.embedded import embedded_broker
@@ -177,8 +140,8 @@ class Coordinator(Service):
 
     async def wait(self) -> Result:
         """Wait for the last round, and for the clients to hear of it. Raises what stopped or halted the run."""
-        await race(self._until(self._daemon.finished if self._stay else None), self._daemon.halted.wait())
-        if failure := self._run.ledger.failure:
+        await race(self._until(self._daemon.loop.finished if self._stay else None), self._daemon.loop.halted.wait())
+        if failure := self._run.failure:
             raise FedmlxError(f"the run is halted: {failure}") from failure.error
         return await self._run.result()
 
@@ -192,7 +155,7 @@ class Coordinator(Service):
 
     async def status(self) -> dict[str, Any]:
         """As `fedmlx status --json` gives it."""
-        self._daemon.house.write_status()
+        self._daemon.housekeeping.write_status()
         return await reports.status(self._run.store)
 
     async def history(self) -> list[dict[str, Any]]:

@@ -1,15 +1,14 @@
 """The privacy that each client has spent, and who can afford another round. docs/privacy.md gives the guarantee."""
 
 import asyncio
-import sqlite3
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+from fedmlx.causes import Cause
 from fedmlx.config import Config
-from fedmlx.coordinator.rounds.selection import Usage
-from fedmlx.coordinator.storage import versions
-from fedmlx.coordinator.storage.store import Transaction
+from fedmlx.coordinator.storage import assignments, members
+from fedmlx.coordinator.storage.store import Row, Transaction
 from fedmlx.errors import FedmlxError
 from fedmlx.layout import Layout
 from fedmlx.privacy import accounting
@@ -28,9 +27,7 @@ async def open_budget(db: Transaction, config: Config, task: Task, layout: Layou
     """
     privacy, before = config.privacy, await db.get("privacy")
     way = privacy and (privacy.noise, privacy.sample_rate is not None)
-    if await db.one("SELECT 1 FROM assignments LIMIT 1") and way != (
-        before and (before["noise"], bool(before["sample_rate"]))
-    ):
+    if await assignments.any_made(db) and way != (before and (before["noise"], bool(before["sample_rate"]))):
         if before is None:
             raise FedmlxError(f"this run has trained without [privacy], so no epsilon holds; leave it out, {_NEW_RUN}")
         sampled = "a" if before["sample_rate"] else "no"
@@ -50,7 +47,7 @@ async def open_budget(db: Transaction, config: Config, task: Task, layout: Layou
         raise FedmlxError(
             "this would void [privacy]: personal layers remember who was drawn, which sample_rate must hide"
         )
-    budget = await asyncio.to_thread(Budget, config, await db.run("SELECT * FROM spending"))
+    budget = await asyncio.to_thread(Budget, config, await members.spending(db))
     if not budget.affords(Counter()):
         raise FedmlxError(
             f"one round at privacy.noise_multiplier = {privacy.noise_multiplier} already costs more than "
@@ -58,12 +55,12 @@ async def open_budget(db: Transaction, config: Config, task: Task, layout: Layou
         )
     if before and any(before[key] != value for key, value in budget.terms.items()):
         # They were drawn, or paid for, on the old terms.
-        await versions.end_assignments(db, "the privacy settings have changed", time.time())
+        await assignments.close_all(db, Cause("privacy_changed", "the privacy settings have changed"), time.time())
     return budget
 
 
 class Budget:
-    def __init__(self, config: Config, spending: Iterable[sqlite3.Row]) -> None:
+    def __init__(self, config: Config, spending: Iterable[Row]) -> None:
         assert config.privacy is not None
         privacy = self._privacy = config.privacy
         rate, times = privacy.sample_rate or 1.0, privacy.participations or config.rounds.total or 1
@@ -79,7 +76,9 @@ class Budget:
         self.terms = {"budget": privacy.epsilon, "noise_multiplier": self.noise_multiplier} | {
             key: getattr(privacy, key) for key in ("delta", "clip_norm", "noise", "sample_rate")
         }
-        self.usage, self.epsilon = Usage(Counter({name: spent.total() for name, spent in self._spent.items()})), 0.0
+        self.times = {name: spent.total() for name, spent in self._spent.items()}  # as the daemon starts
+        self.barred: set[str] = set()  # who cannot afford another round
+        self.epsilon = 0.0
         self._reckon(list(self._spent))
 
     def affords(self, spent: Counter[Mechanism]) -> bool:
@@ -91,7 +90,7 @@ class Budget:
             spent = self._spent[name]
             self.epsilon = max(self.epsilon, accounting.epsilon(spent, self._privacy.delta))
             if not self.affords(spent):
-                self.usage.barred.add(name)
+                self.barred.add(name)
 
     async def charge(self, db: Transaction, clients: Iterable[str]) -> None:
         """Record a release that holds these clients' data, in the transaction that must precede it."""
@@ -99,10 +98,7 @@ class Budget:
         for name in names:
             self._spent[name][self._mechanism] += 1
         await asyncio.to_thread(self._reckon, names)
-        await db.each(
-            "INSERT INTO spending VALUES (?, ?, ?, 1) ON CONFLICT DO UPDATE SET times = times + 1",
-            [(name, *self._mechanism) for name in names],
-        )
+        await members.spend(db, names, *self._mechanism)
         await self.save(db)
 
     async def save(self, db: Transaction) -> None:
@@ -110,9 +106,9 @@ class Budget:
 
     async def exhausted(self, db: Transaction, version: int, fewest: int) -> bool:
         """Whether too few members can afford the round that starts from `version`, those already in it included."""
-        barred = self.usage.barred
+        barred = self.barred
         if not barred or _EVERYONE in barred:
             return bool(barred)
-        members = {row[0] for row in await db.run("SELECT name FROM clients WHERE revoked IS NULL")}
-        asked = await db.run("SELECT client FROM assignments WHERE verdict IS NULL AND version = ?", version)
-        return len((members - barred) | {row[0] for row in asked}) < fewest
+        able = {row["name"] for row in await members.everyone(db) if not row["revoked"]} - barred
+        asked = {row["client"] for row in await assignments.undecided(db) if row["version"] == version}
+        return len(able | asked) < fewest

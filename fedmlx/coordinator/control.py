@@ -8,18 +8,15 @@ import time
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
-import msgspec
-
 from fedmlx.config import Config
 from fedmlx.config.parsing import changed, setting
-from fedmlx.coordinator.storage import stored_settings
-from fedmlx.coordinator.storage.store import Store, Transaction, to_json
+from fedmlx.coordinator.storage import logs, stored_settings
+from fedmlx.coordinator.storage.store import Store, Transaction
 from fedmlx.errors import FedmlxError
 
 log = logging.getLogger(__name__)
 
 Kind: TypeAlias = Literal["pause", "resume", "stop", "set"]
-PENDING = "SELECT * FROM changes WHERE applied IS NULL ORDER BY id"
 
 
 async def request(store: Store, kind: Kind, settings: Mapping[str, Any] = {}) -> None:
@@ -27,11 +24,9 @@ async def request(store: Store, kind: Kind, settings: Mapping[str, Any] = {}) ->
         if kind == "set":
             if (in_force := await stored_settings.in_force(db, store.folder)) is None:
                 raise FedmlxError("no coordinator has run here yet; put the setting in fedmlx.toml")
-            waiting = {k: v for row in await db.run(PENDING) for k, v in msgspec.json.decode(row["settings"]).items()}
+            waiting = {key: value for _, _, asked in await logs.pending_changes(db) for key, value in asked.items()}
             changed(in_force, waiting | dict(settings))
-        await db.run(
-            "INSERT INTO changes (kind, settings, requested) VALUES (?, ?, ?)", kind, to_json(settings), time.time()
-        )
+        await logs.request_change(db, kind, settings, time.time())
 
 
 class Control:
@@ -64,8 +59,8 @@ class Control:
 
     async def apply(self, db: Transaction, number: int, now: float) -> bool:
         """Carry out what is pending, after round `number`. Returns whether there was anything."""
-        for row in (rows := await db.run(PENDING)):
-            kind, settings, refusal = row["kind"], msgspec.json.decode(row["settings"]), None
+        for change, kind, settings in (pending := await logs.pending_changes(db)):
+            refusal = None
             what = " ".join([kind, *(f"{key}={value}" for key, value in settings.items())])
             try:
                 self.config = changed(self.config, settings)
@@ -76,12 +71,10 @@ class Control:
                 self.halt = self.halt if kind == "set" else None if kind == "resume" else kind
                 facts = {"event": kind, "round": number, "settings": settings}
                 log.info("after round %d: %s", number, what, extra={"facts": facts})
-            await db.run(
-                "UPDATE changes SET applied = ?, round = ?, refusal = ? WHERE id = ?", now, number, refusal, row["id"]
-            )
-        if rows:
+            await logs.mark_applied(db, change, number, now, refusal)
+        if pending:
             await self._save(db)
-        return bool(rows)
+        return bool(pending)
 
     async def _save(self, db: Transaction) -> None:
         await db.put("halt", self.halt)

@@ -1,65 +1,50 @@
-"""What comes after a version: statistics, another round, the last validation, or the end."""
+"""What comes after a version: a job that runs once, another round, or the end."""
 
 import logging
-from collections.abc import Collection
+from itertools import takewhile
+from typing import get_args
 
-from fedmlx.config import Config
+from fedmlx import jobs
+from fedmlx.coordinator import early_stopping
 from fedmlx.coordinator.budget import Budget
 from fedmlx.coordinator.control import Control
-from fedmlx.coordinator.rounds.events import Stage
+from fedmlx.coordinator.rounds.events import Plan
 from fedmlx.coordinator.storage import versions
 from fedmlx.coordinator.storage.store import Transaction
-from fedmlx.coordinator.storage.versions import Version
-from fedmlx.errors import suggest
 from fedmlx.layout import Job
+from fedmlx.task import Task
 
 log = logging.getLogger(__name__)
 
-FROM_CLIENTS = ("train_", "val_")
-_UNMEASURED = 10  # times the patience, for which a run with no total waits for the watched metric's first number
 
-
-async def unmeasured(db: Transaction, config: Config, names: Collection[str]) -> str | None:
-    """The complaint, if the watched metric is neither among these `names` nor one that the run has had."""
-    settings, (watched, _) = config.evaluation, config.best
-    if not (settings.best or settings.patience) or watched in names:
-        return None
-    if any(watched in version.metrics for version in (await versions.kept(db)).values()):
-        return None
-    return (
-        f"evaluation.best watches {watched}, which is not measured; {suggest(watched, names)}. "
-        "For a round in which a metric has no value, give NaN"
-    )
-
-
-async def after(head: Version, db: Transaction, control: Control, budget: Budget | None, statistics: bool) -> Stage:
-    """`statistics` says whether the task has any."""
+async def after(head: versions.Version, db: Transaction, task: Task, control: Control, budget: Budget | None) -> Plan:
     config, total = control.config, control.config.rounds.total
-    job: Job | None = "train"
+
+    def due(when: str, done: list[str]) -> Job | None:
+        kinds = ((job, jobs.kind(job)) for job in get_args(Job) if job not in done)
+        return next((job for job, kind in kinds if kind.when == when and kind.wanted(task, config)), None)
+
     stopped = control.halt == "stop" or (total is not None and head.round >= total)
-    if statistics and head.checkpoint == 1:  # the start, even by way of a rollback
-        job = None if stopped else "statistics"
-    elif stopped or await _out_of_patience(db, config, head) or await _out_of_budget(db, config, head, budget):
-        job = "evaluate" if config.evaluation.validation and head.kind != "evaluate" else None
-    return Stage(head.id, head.round + 1, job)
+    if head.round == 0 and (job := due("before", await versions.kinds(db, 0))):
+        return plan(head.id, 1, None if stopped else job)
+    if not (
+        stopped or await early_stopping.out_of_patience(db, config, head) or await _spent(db, control, head, budget)
+    ):
+        return plan(head.id, head.round + 1, due("rounds", []))
+    since_rollback = takewhile(lambda kind: kind != "rollback", await versions.kinds(db, head.round))
+    return plan(head.id, head.round + 1, due("after", list(since_rollback)))
 
 
-async def _out_of_budget(db: Transaction, config: Config, head: Version, budget: Budget | None) -> bool:
-    if budget is None or not await budget.exhausted(db, head.id, config.rounds.min_clients):
+def plan(version: int, number: int, job: Job | None) -> Plan:
+    return Plan(version, number, job, optional=job is not None and jobs.kind(job).when == "after")
+
+
+def described(plan: Plan) -> str:
+    return f"round {plan.round}" if plan.job == "train" else f"the {plan.job} round"
+
+
+async def _spent(db: Transaction, control: Control, head: versions.Version, budget: Budget | None) -> bool:
+    if budget is None or not await budget.exhausted(db, head.id, control.config.rounds.min_clients):
         return False
     log.info("stopping at epsilon %.3g: another round would pass privacy.epsilon", budget.epsilon)
     return True
-
-
-async def _out_of_patience(db: Transaction, config: Config, head: Version) -> bool:
-    """A round in which the metric is NaN or missing is one in which it did not improve."""
-    patience, (metric, highest) = config.evaluation.patience, config.best
-    if patience is None:
-        return False
-    last = await versions.settled(db, config, head) if metric.startswith("val_") else head.round
-    if (best := versions.best((await versions.kept(db)).values(), metric, highest)) is None:
-        if spent := config.rounds.total is None and head.round >= _UNMEASURED * patience:
-            log.warning("stopping: %s has not been a number in any of %d rounds", metric, head.round)
-    elif spent := last - best.round >= patience:
-        log.info("stopping early: %s has not improved for %d rounds", metric, patience)
-    return spent

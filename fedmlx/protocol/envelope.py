@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from fedmlx.causes import Cause
 from fedmlx.protocol.keys import SIGNATURE_SIZE, Identity, PublicKeys
 from fedmlx.protocol.limits import MAX_MESSAGE
 from fedmlx.protocol.messages import KINDS, Message
@@ -23,7 +24,9 @@ LARGEST_CONTROL_PACKET = _HEADER.size + 48 + SIGNATURE_SIZE + MAX_MESSAGE
 
 
 class BadPacket(Exception):
-    """The message is the reason, fit for a log."""
+    def __init__(self, code: str, words: str) -> None:
+        super().__init__(words)
+        self.cause = Cause(code, words)
 
 
 class Header(NamedTuple):
@@ -54,18 +57,18 @@ class Signed:
         signature = self.raw[_HEADER.size : _HEADER.size + SIGNATURE_SIZE]
         content = _signed_content(self.raw[: _HEADER.size], self._body)
         if self.header.sender != sender.id or not sender.verifies(signature, content):
-            raise BadPacket("forged: the signature is not the sender's")
+            raise BadPacket("forged", "forged: the signature is not the sender's")
 
     def message(self) -> Message:
         body, kind = self._body, self.header.kind
         if len(body) > MAX_MESSAGE:
-            raise BadPacket(f"too large: a message may hold {MAX_MESSAGE} bytes")
+            raise BadPacket("too_large", f"too large: a message may hold {MAX_MESSAGE} bytes")
         if kind not in _DECODERS:
-            raise BadPacket("of a kind that this release does not know")
+            raise BadPacket("unknown_message", "of a kind that this release does not know")
         try:
             message: Message = _DECODERS[kind].decode(body)
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
-            raise BadPacket(f"malformed: {error}") from None
+            raise BadPacket("malformed", f"malformed: {error}") from None
         return message
 
 
@@ -84,10 +87,10 @@ def pack(
 def peek(packet: bytes, recipient: Identity, federation: bytes) -> Header:
     """The header of a packet that is addressed to `recipient`. Nothing vouches for it yet."""
     if len(packet) < _HEADER.size or packet[0] != VERSION:
-        raise BadPacket(f"not a message of protocol version {VERSION}")
+        raise BadPacket("malformed", f"not a message of protocol version {VERSION}")
     header = Header(*_HEADER.unpack_from(packet))
     if header.federation != federation or header.recipient != recipient.public.id:
-        raise BadPacket("foreign: meant for another federation or recipient")
+        raise BadPacket("foreign", "foreign: meant for another federation or recipient")
     return header
 
 
@@ -95,7 +98,7 @@ def unseal(packet: bytes, recipient: Identity) -> Signed:
     header = packet[: _HEADER.size]
     content = recipient.unseal(packet[_HEADER.size :], header)
     if content is None or len(content) < SIGNATURE_SIZE:
-        raise BadPacket("altered: the seal does not open")
+        raise BadPacket("altered", "altered: the seal does not open")
     return Signed(header + content)
 
 

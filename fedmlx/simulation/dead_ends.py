@@ -5,11 +5,10 @@ import logging
 from collections import Counter
 from collections.abc import Collection
 
-from fedmlx.config.checks import ROBUST_RULES
 from fedmlx.coordinator import reports
-from fedmlx.coordinator.api import Run
 from fedmlx.coordinator.daemon import Daemon
 from fedmlx.coordinator.rounds.events import Close, Commit, Effect, Hold
+from fedmlx.coordinator.run import Run
 from fedmlx.coordinator.storage import stored_settings
 from fedmlx.errors import FedmlxError
 
@@ -29,13 +28,15 @@ class DeadEnds:
         self._alive_at = self._clock()
 
     def check_start(self) -> None:
-        ledger = self._run.ledger
-        rounds, number = ledger.config.rounds, ledger.head.round
-        if self._run.stage.job in (None, "evaluate"):
-            changes = {key: pair for key, pair in ledger.changes.items() if not key.startswith(_NOT_IN_THE_RESULT)}
+        run = self._run
+        rounds, number = run.config.rounds, run.head.round
+        if self._run.plan.job in (None, "evaluate"):
+            changes = {
+                key: pair for key, pair in run.settings.changes.items() if not key.startswith(_NOT_IN_THE_RESULT)
+            }
             if (rounds.total or number) >= number:
                 changes.pop("rounds.total", None)
-            more = "`fedmlx resume`" if ledger.control.halt == "stop" else "raise what limits it, such as rounds.total"
+            more = "`fedmlx resume`" if run.control.halt == "stop" else "raise what limits it, such as rounds.total"
             over = f"the simulation in {self._state} is already over after round {number}"
             if changes:
                 raise FedmlxError(
@@ -50,17 +51,17 @@ class DeadEnds:
                 raise FedmlxError(f"{key} is {needed}, but the simulation has only {len(self._clients)} clients")
 
     def _check_pause(self) -> None:
-        if self._run.ledger.control.halt == "pause" and self._run.stage.job is not None:
+        if self._run.control.halt == "pause" and self._run.plan.job is not None:
             raise FedmlxError(
-                f"the simulation is paused after round {self._run.ledger.head.round}; to go on, run "
+                f"the simulation is paused after round {self._run.head.round}; to go on, run "
                 f"`fedmlx resume DIR --state {self._state}` and simulate again"
             )
 
     def _fewest(self) -> tuple[str, int]:
         """The setting that says how many clients must deliver in a round, and that number."""
-        config = self._run.ledger.config
+        config = self._run.config
         aggregation, least = config.aggregation, config.rounds.min_clients
-        if aggregation.mode == "buffered" and aggregation.rule in ROBUST_RULES and aggregation.buffer > least:
+        if aggregation.mode == "buffered" and aggregation.robust and aggregation.buffer > least:
             return "aggregation.buffer", aggregation.buffer  # in which each client has one place
         return "rounds.min_clients", least
 
@@ -70,31 +71,31 @@ class DeadEnds:
         if isinstance(effect, Commit):
             self._refused.clear()
         elif isinstance(effect, Close) and effect.outcome == "refused":
-            ticket, (key, needed) = effect.ticket, self._fewest()
-            self._refused[ticket.client] += 1
+            assignment, (key, needed) = effect.assignment, self._fewest()
+            self._refused[assignment.client] += 1
             if sum(self._refused[name] < _REFUSALS for name in self._clients) < needed:
                 raise FedmlxError(
-                    f"round {ticket.stage.round} cannot get {key} = {needed} updates; "
-                    f"{ticket.client}'s is refused: {effect.reason}"
+                    f"round {assignment.plan.round} cannot get {key} = {needed} updates; "
+                    f"{assignment.client}'s is refused: {effect.cause}"
                 )
 
     async def watch(self, daemon: Daemon, slowest: float) -> None:
         """For every other cause. `slowest` is the longest that a client takes to train."""
-        config = self._run.ledger.config
+        config = self._run.config
         faults, crowd = config.simulation, max(1.0, len(self._clients) / 250)
         away = 20 * faults.dropout_seconds if faults.dropout else 0.0
         beat = max(config.broker.heartbeat * crowd, 5.0) + faults.message_delay + faults.round_trip_ms / 1000
         patience = 2 * slowest + away + _HEARTBEATS * beat
         while True:
             await asyncio.sleep(_LOOK_EVERY)
-            if daemon.finished.is_set():
+            if daemon.loop.finished.is_set():
                 continue  # the farewell has a limit of its own
             self._check_pause()
-            if daemon.transferring:
+            if any(daemon.fleet.progress):
                 self._alive_at = self._clock()
             elif (idle := self._clock() - self._alive_at) > patience:
                 waiting = (await reports.status(self._run.store))["waiting_for"]
                 raise FedmlxError(
-                    f"the simulation is stuck after round {self._run.ledger.head.round}: it has waited {idle:.0f} "
+                    f"the simulation is stuck after round {self._run.head.round}: it has waited {idle:.0f} "
                     f"virtual seconds for {waiting}. Check [rounds], the shards, and the faults in [simulation]"
                 )

@@ -18,8 +18,10 @@ from fedmlx.client.home import Home
 from fedmlx.client.worker import Worker
 from fedmlx.concurrency import race
 from fedmlx.config import Config
-from fedmlx.coordinator.api import ConfigSource, Result, Run, checked, open_run
+from fedmlx.coordinator.api import ConfigSource, Result, checked, open_run
+from fedmlx.coordinator.daemon import open_daemon
 from fedmlx.coordinator.network import membership
+from fedmlx.coordinator.run import Run
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.errors import FedmlxError, listing
 from fedmlx.learning.runtime.thread import compute, settle
@@ -103,7 +105,7 @@ async def _federate(
     wall = (lambda: epoch + loop.time()) if faults.timed(config) else time.time
     folder, least = StateFolder(state, durable=False), faults.least_timeout(config)
     async with open_run(task, config, folder, wall, strict=True, least_timeout=least) as run:
-        data = await compute(_shards, run.ledger.model.task, config) if data is None else data
+        data = await compute(_shards, run.model.task, config) if data is None else data
         with executors.watched(executor) as executor:
             return await _with_fleet(run, shards.by_name(data), homes, executor)
 
@@ -114,13 +116,13 @@ def _shards(task: Task, config: Config) -> Mapping[str, Any]:
 
 
 async def _with_fleet(run: Run, data: Mapping[str, Any], homes: Path, executor: Executor | None) -> Result:
-    config, task = run.ledger.config, run.ledger.model.task
+    config, task = run.config, run.model.task
     rounds, dead_ends = config.rounds, DeadEnds(run, data.keys())
     dead_ends.check_start()
     # Every client takes part from round 1, whatever the order in which they happen to join.
-    run.ledger.control.config = replace(config, rounds=replace(rounds, start_with=rounds.start_with or len(data)))
+    run.control.config = replace(config, rounds=replace(rounds, start_with=rounds.start_with or len(data)))
     network, keep_model = Network(faults.faulty_broker(config), config), config.server.compression != "none"
-    workshop = Workshop(task, config, run.store.folder.base.read_bytes(), run.ledger.model.layout, executor)
+    workshop = Workshop(task, config, run.store.folder.base.read_bytes(), run.model.layout, executor)
     invite = await membership.invite(run.store, BrokerAccess("memory"), len(data), 10**9)
     workers, trainings = [], {}
     for name, shard in sorted(data.items()):
@@ -138,7 +140,7 @@ async def _with_fleet(run: Run, data: Mapping[str, Any], homes: Path, executor: 
         for name in hostile:
             trainings[name].attack = attack
     slowest = max(training.seconds for training in trainings.values())
-    async with run.daemon(network.coordinator(), dead_ends.see) as daemon:
+    async with open_daemon(run, network.coordinator(), dead_ends.see) as daemon:
         watching = dead_ends.watch(daemon, slowest)
         await race(daemon.run(stay=False), *(worker.run(stay=True) for worker in workers), watching)
     return await run.result()

@@ -105,11 +105,11 @@ async def test_a_round_that_is_stuck_takes_a_setting_at_once(tmp_path):
 async def test_a_coordinator_that_stays_goes_on_when_the_total_is_raised(tmp_path):
     async with rig(tmp_path, task=TASK) as fleet, fleet.coordinator(scripted.config(2, 1), stay=True):
         await agents(fleet, stay=True)
-        await fleet.daemon.finished.wait()
+        await fleet.daemon.loop.finished.wait()
         await ask(fleet, "set", rounds__total=3)
         await inside_round(fleet, 2)
         assert not (await reports.status(fleet.run.store))["finished"]
-        await fleet.daemon.finished.wait()
+        await fleet.daemon.loop.finished.wait()
         assert fleet.rounds_done() == 3
 
 

@@ -50,14 +50,14 @@ async def test_a_coordinator_that_stays_is_halted_by_its_rule_and_tries_again_wh
     code = Failing("rule", round=2)
     async with rig(tmp_path, task=code.task()) as fleet, fleet.coordinator(code.config(3), stay=True):
         await agents(fleet)
-        await fleet.daemon.halted.wait()
+        await fleet.daemon.loop.halted.wait()
         await asyncio.sleep(30)
         status = await reports.status(fleet.run.store)
         assert (status["round"], status["paused"], code.failures) == (1, True, 3)
         assert "the aggregation rule failed: ValueError: the cause" in status["waiting_for"]
         code.mend()
         await control.request(fleet.run.store, *command)
-        await fleet.daemon.finished.wait()
+        await fleet.daemon.loop.finished.wait()
     assert count(tmp_path / "state") == 3 and not query(fleet.state, REFUSED)
 
 
@@ -209,10 +209,10 @@ async def test_a_server_step_that_overflows_refuses_nobody_and_a_lower_rate_gets
     async with rig(tmp_path, task=scripted.task(2)) as fleet, fleet.coordinator(config, stay=True):
         for name in "ab":
             await fleet.agent(name, scripted.shard([2.0**40, 0]), stay=True)
-        await until(fleet.daemon.halted.is_set)
+        await until(fleet.daemon.loop.halted.is_set)
         assert "lower server.learning_rate, which is 1e+30" in (await reports.status(fleet.run.store))["waiting_for"]
         await control.request(fleet.run.store, "set", {"server.learning_rate": 0.5})
-        await fleet.daemon.finished.wait()
+        await fleet.daemon.loop.finished.wait()
         assert scripted.vector((await fleet.run.result()).model).tolist() == [2.0**39, 0]
     assert not query(fleet.state, REFUSED)
 

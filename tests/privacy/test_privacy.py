@@ -82,7 +82,7 @@ def test_no_seed_that_a_task_sets_decides_the_noise_or_the_draw():
         for generator in (random, np.random, mx.random):
             generator.seed(0)
         noise.add(values := np.zeros(8), 1.0)
-        return [values.tolist(), *(selection.draw(config, names, 100, selection.Usage(), 1, 0) for config in configs)]
+        return [values.tolist(), *(selection.draw(config, names, 100, Counter(), 1, 0) for config in configs)]
 
     names = set(map(str, range(200)))
     configs = [parse({"privacy": PLAIN | more, "rounds": {"min_clients": 1}}) for more in ({}, {"sample_rate": 0.5})]
@@ -189,7 +189,7 @@ async def test_a_client_that_never_delivers_is_not_drawn_out_of_turn(tmp_path):
     async with rig(tmp_path, linear.config(4, rounds=rounds, privacy=PLAIN)) as fleet:
         for name, seconds in zip("abc", (1, 1, 10**6), strict=True):
             await fleet.agent(name, seconds=seconds)
-        await fleet.daemon.finished.wait()
+        await fleet.daemon.loop.finished.wait()
     assert query(fleet.state, "SELECT count(*) FROM assignments WHERE client = 'c'")[0][0] <= 2
 
 
@@ -237,7 +237,7 @@ async def test_with_noise_at_clients_an_update_that_was_never_used_is_spent_too(
         for _ in range(2):
             failing.send(Failure((job := await failing.assignment()).token, "no"))
             await failing.verdict(job.token)
-        await fleet.daemon.finished.wait()
+        await fleet.daemon.loop.finished.wait()
         assert not await fleet.history()
         assert (await reports.status(fleet.run.store))["privacy"]["epsilon"] == pytest.approx(exact_epsilon(2, 2))
 

@@ -17,6 +17,7 @@ from fedmlx.concurrency import stop
 from fedmlx.config import parse
 from fedmlx.coordinator import reports
 from fedmlx.coordinator.api import open_run
+from fedmlx.coordinator.daemon import open_daemon
 from fedmlx.coordinator.network import membership
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.protocol import packets
@@ -50,9 +51,9 @@ def bits(state):
 
 
 async def until(condition):
-    while not (result := condition()):
+    while not (found := condition()):
         await asyncio.sleep(0.05)
-    return result
+    return found
 
 
 class TappedBroker(MemoryBroker):
@@ -65,8 +66,8 @@ class TappedBroker(MemoryBroker):
 
     def publish(self, topic, packet):
         self.traffic.append((topic, packet))
-        for result in self.meddle(topic, packet):
-            self.inject(topic, result)
+        for meddled in self.meddle(topic, packet):
+            self.inject(topic, meddled)
 
     def inject(self, topic, packet):
         super().publish(topic, packet)
@@ -95,9 +96,9 @@ class Rig:
         settings = parse(config)
         async with open_run(self.task, settings, StateFolder(self.state, durable=False)) as self.run:
             self.link = link or self.broker.link()
-            async with self.run.daemon(self.link) as self.daemon:
+            async with open_daemon(self.run, self.link) as self.daemon:
                 self.running = asyncio.create_task(self.daemon.run(stay))
-                self.topics = self.daemon._gateway.topics
+                self.topics = self.daemon.fleet.gateway.topics
                 try:
                     yield
                 finally:
@@ -155,7 +156,7 @@ class Rig:
         return query(self.state, "SELECT client, reason, count FROM refusals")
 
     def rounds_done(self):
-        return self.run.ledger.head.round
+        return self.run.head.round
 
 
 @asynccontextmanager

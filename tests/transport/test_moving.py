@@ -41,7 +41,7 @@ async def test_a_run_on_a_nats_cluster_outlives_the_node_in_use(tmp_path, proces
     async with fleet.coordinator({"url": list(nodes)}, total=5) as coordinator:
 
         def in_use():
-            return coordinator._daemon._link.brokers[0].url
+            return coordinator._daemon.link.brokers[0].url
 
         async with fleet.agents(await coordinator.invite(uses=2)) as agents:
             assert await fleet.finish(coordinator, agents) == 5

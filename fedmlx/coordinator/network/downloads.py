@@ -1,34 +1,69 @@
-"""The blobs that the coordinator serves: the profile, the base, and the versions that are in use."""
+"""Models out: the coordinator serves the profile, the base, and the versions that are in use."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 
 import msgspec
 
-from fedmlx.config.tables import Broker
+from fedmlx.config import Config
 from fedmlx.coordinator.network.gateway import Gateway
+from fedmlx.layout import Layout
+from fedmlx.learning.server.tensor_file import TensorFile
+from fedmlx.protocol import abilities
 from fedmlx.protocol.blobs import Manifest, Source
 from fedmlx.protocol.flow.deliveries import Deliveries
-from fedmlx.protocol.messages import Difference, Echo, Probe, Profile, Release, Want
+from fedmlx.protocol.invites import BrokerAccess
+from fedmlx.protocol.messages import Difference, Echo, Probe, Profile, Release, Want, Welcome
 from fedmlx.transport.link import Link
 from fedmlx.transport.transfer import Sender, file_source
 
 
-class Distribution:
-    def __init__(self, link: Link, gateway: Gateway, profile: Profile, base: Source | None, broker: Broker) -> None:
-        self._gateway, self._chunk_size = gateway, broker.chunk_size
-        self._sender, self.deliveries = Sender(link), Deliveries(gateway.echoes, embedded=broker.listen is not None)
-        self.profile, self.base = Source.of(msgspec.msgpack.encode(profile), self._chunk_size), base
+class Downloads:
+    def __init__(
+        self,
+        link: Link,
+        gateway: Gateway,
+        config: Config,
+        layout: Layout,
+        base: Path,
+        base_source: Source,
+        brokers: Sequence[BrokerAccess],
+    ) -> None:
+        self._gateway, self._broker, self._chunk_size = gateway, config.broker, config.broker.chunk_size
+        self._sender = Sender(link)
+        self.deliveries = Deliveries(gateway.echoes, embedded=config.broker.listen is not None)
+        profile = Profile(
+            seed=config.seed,
+            options=config.options,
+            personal=config.model.personal,
+            validation=config.evaluation.validation,
+            layout=layout,
+            base_names=sorted(TensorFile(base).shapes),
+            brokers=list(brokers),
+        )
+        self.profile = Source.of(msgspec.msgpack.encode(profile), self._chunk_size)
+        self.base = base_source if profile.base_names else None
         self.releases: dict[int, Release] = {}
-        self._sources = {source.id: source for source in (self.profile, base) if source}
+        self._sources = {source.id: source for source in (self.profile, self.base) if source}
         self._versions: dict[bytes, int] = {}  # that each blob belongs to
         self._fetched: dict[str, int] = {}  # the version that each client last asked for
         self._asked: dict[str, Manifest] = {}  # and the blob
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         self.model_bytes_sent = 0
+
+    def welcome(self, challenge: bytes) -> Welcome:
+        return Welcome(
+            challenge=challenge,
+            heartbeat=self._broker.heartbeat,
+            profile=self.profile.manifest,
+            base=self.base.manifest if self.base else None,
+            max_rate=self._broker.max_rate,
+            version=abilities.version(),
+            can=list(abilities.OWN),
+        )
 
     async def run(self) -> None:
         await self._sender.run(self._count)

@@ -1,4 +1,4 @@
-"""The coordinator's door: a packet gets through only as a fresh message that a member signed."""
+"""A packet is admitted only as a fresh message that a member signed."""
 
 import logging
 import math
@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from fedmlx.causes import Cause
 from fedmlx.coordinator.network import membership
 from fedmlx.coordinator.network.refusals import Refusals
 from fedmlx.coordinator.storage.store import Store
@@ -19,10 +20,10 @@ from fedmlx.transport.link import Link
 
 log = logging.getLogger(__name__)
 
-_REVOKED = Rejection(reason="this client was revoked")
-_COPIED = (
+_COPIED = Cause(
+    "home_copied",
     "two agents are running from copies of one home, and the later one is turned away. Each machine needs a home of "
-    "its own: delete the copy, and join from there with a new invite and another --name"
+    "its own: delete the copy, and join from there with a new invite and another --name",
 )
 _NOT_A_MEMBER = "foreign: the sender is not a member"
 _FORGOTTEN = (
@@ -67,9 +68,13 @@ class Admitted:
     new_session: bool
 
 
+def _rejection(cause: Cause) -> Rejection:
+    return Rejection(cause.words, cause.coded)
+
+
 class Gateway:
-    def __init__(self, store: Store, link: Link, refusals: Refusals, welcome: Callable[[bytes], Welcome]) -> None:
-        self._store, self._link, self._refusals, self._welcome = store, link, refusals, welcome
+    def __init__(self, store: Store, link: Link, welcome: Callable[[bytes], Welcome]) -> None:
+        self._store, self._link, self.refusals, self._welcome = store, link, Refusals(), welcome
         self._identity = store.folder.identity
         self.topics = Topics(self._identity.public.id)
         self.by_id: dict[bytes, Member] = {}
@@ -77,14 +82,17 @@ class Gateway:
         self._rejections = Allowance(per_second=10, burst=100)
         self._stranded: set[str] = set()
 
-    def enrol(self, name: str, keys: bytes, revoked: bool = False) -> Member:
-        member = Member(name, PublicKeys(keys), revoked)
+    def enrol(self, name: str, keys: bytes) -> Member:
+        member = Member(name, PublicKeys(keys))
         self.by_id[member.keys.id] = self.by_name[name] = member
         return member
 
     def revoke(self, member: Member) -> None:
-        self.send(member, _REVOKED)
+        self.reject(member, membership.REVOKED)
         member.revoked, member.session = True, None
+
+    def reject(self, member: Member, cause: Cause) -> None:
+        self.send(member, _rejection(cause))
 
     def send(self, member: Member, message: Message) -> None:
         if member.session is not None:
@@ -106,7 +114,7 @@ class Gateway:
             header = envelope.peek(packet, self._identity, self.topics.federation)
             member = self.by_id.get(header.sender)
             if member is None and header.kind != KINDS[Hello]:
-                raise BadPacket(_NOT_A_MEMBER + _FORGOTTEN * (header.kind == KINDS[Heartbeat]))
+                raise BadPacket("not_a_member", _NOT_A_MEMBER + _FORGOTTEN * (header.kind == KINDS[Heartbeat]))
             signed = envelope.unseal(packet, self._identity)
             if member is None:
                 await self._join(signed, now)
@@ -114,7 +122,7 @@ class Gateway:
             signed.verify(member.keys)
             return self._fresh(member, signed, header, now)
         except BadPacket as error:
-            self._refusals.note(member.name if member else None, str(error))
+            self.refusals.note(member.name if member else None, error.cause)
             return None
 
     async def _join(self, signed: Signed, now: float) -> None:
@@ -125,17 +133,17 @@ class Gateway:
             signed.verify(keys)
             keys.seal(b"", b"")
         except (BadPacket, ValueError):
-            raise BadPacket("a malformed or forged request to join") from None
-        if reason := await membership.join(self._store, hello):
+            raise BadPacket("forged", "a malformed or forged request to join") from None
+        if cause := await membership.join(self._store, hello):
             if self._rejections.spend(1, now):
-                self._send(keys, Rejection(reason=reason), signed.header.session)
+                self._send(keys, _rejection(cause), signed.header.session)
             if hello.joined and len(self._stranded) < _STRANDED and membership.valid_name(hello.name):
                 self._stranded.add(hello.name)
             who = f" as {hello.name}" if hello.joined and hello.name in self._stranded else ""
-            raise BadPacket(f"a request to join{who}: {reason}")
+            raise BadPacket(cause.code, f"a request to join{who}: {cause}")
         if former := self.by_name.get(hello.name):
             log.info("%s joined from a new home, and its old keys no longer serve", hello.name)
-            self.send(former, Rejection(reason=membership.REPLACED))
+            self.reject(former, membership.REPLACED)
             del self.by_id[former.keys.id]
         elif hello.joined:
             log.warning("%s joined again, so the state folder was restored from a copy that lacks it", hello.name)
@@ -162,10 +170,10 @@ class Gateway:
             return Expired()
         if ousted.counters.admit(header):
             if ousted.copy:
-                self._refusals.note(member.name, _COPIED)
+                self.refusals.note(member.name, _COPIED)
             else:
                 member.comeback_until = now + _COMEBACK
-        return Rejection(reason=_COPIED) if ousted.copy else Expired()
+        return _rejection(_COPIED) if ousted.copy else Expired()
 
     def _fresh(self, member: Member, signed: Signed, header: Header, now: float) -> Admitted | None:
         def answer(message: Message) -> None:
@@ -173,8 +181,8 @@ class Gateway:
                 self._send(member.keys, message, header.session)
 
         if member.revoked:
-            answer(_REVOKED)
-            raise BadPacket("revoked: the sender is a member no longer")
+            answer(_rejection(membership.REVOKED))
+            raise BadPacket("revoked", "revoked: the sender is a member no longer")
         if header.kind == KINDS[Hello]:
             answer(self._welcome(member.challenge))
             return None
@@ -183,10 +191,8 @@ class Gateway:
         if header.session != member.session:
             answer(self._turn_away(member, header, now))
         if header.session != member.session or not member.counters.admit(header):
-            if (
-                header.kind == KINDS[Update]
-            ):  # other messages cross a restart, or each other, in the normal run of things
-                raise BadPacket("replayed: an update that was seen before, or is from an earlier session")
+            if header.kind == KINDS[Update]:  # other messages cross a restart, or each other, quite normally
+                raise BadPacket("replayed", "replayed: an update that was seen before, or is from an earlier session")
             return None
         content: Message | BadPacket
         try:
@@ -195,5 +201,5 @@ class Gateway:
             content = error
         allowance = member.chunks if isinstance(content, Want | Echo) else member.messages
         if not allowance.spend(len(content.chunks) if isinstance(content, Want) else 1, now):
-            content = BadPacket("a flood: far more messages than its work needs")
+            content = BadPacket("flood", "a flood: far more messages than its work needs")
         return Admitted(member, content, signed, new_session)

@@ -15,6 +15,7 @@ _SHARE_OF_RATE = 0.25  # of the packets that a broker takes, which answers to he
 
 class Presence:
     def __init__(self, settings: Broker, emit: Callable[[Event], None]) -> None:
+        self.heartbeat = settings.heartbeat
         self._silence, self._emit = max(MISSED_HEARTBEATS * settings.heartbeat, PROBE), emit
         self._crowd = min(_CROWD, _SHARE_OF_RATE * (settings.max_rate or math.inf) * settings.heartbeat)
         self.probe_slack = probe_slack(settings.heartbeat, settings.max_rate)

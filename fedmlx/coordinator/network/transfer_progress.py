@@ -15,7 +15,7 @@ class _Moving:
     counted_to: float
 
 
-class Progress:
+class TransferProgress:
     def __init__(self) -> None:
         self._moving: dict[str, _Moving] = {}
         self._seconds: defaultdict[str, float] = defaultdict(float)  # that have not been taken yet

@@ -1,4 +1,4 @@
-"""Bringing updates onto the disk, and screening them."""
+"""Updates in: each is fetched onto the disk, checked by its job, and kept as a `Contribution` until its verdict."""
 
 import asyncio
 from collections.abc import Callable
@@ -6,75 +6,128 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from msgspec.structs import replace
-
+from fedmlx import jobs
+from fedmlx.causes import Cause
 from fedmlx.concurrency import Tasks
 from fedmlx.coordinator.rounds.events import Delivered, Event, Refused
-from fedmlx.coordinator.storage.assignments import Upload
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.layout import Layout
-from fedmlx.learning import compression
-from fedmlx.learning.server import screening
-from fedmlx.protocol.envelope import Signed
-from fedmlx.protocol.limits import MAX_STATISTICS
+from fedmlx.learning.server.contribution import Contribution
+from fedmlx.learning.server.tensor_file import Unreadable
+from fedmlx.protocol.blobs import Manifest
 from fedmlx.protocol.messages import Assignment, Update
-from fedmlx.transport.transfer import Receiver
+from fedmlx.transport.transfer import Receiver, intact
 
 
 @dataclass
-class _Intake:
-    upload: Upload
-    task: asyncio.Task[None]
-    sealed: bool = False  # all of it is here, so the client can no longer swap it for another
+class _Upload:
+    contribution: Contribution
+    blob: Manifest | None
+    task: asyncio.Task[None] | None = None
+    whole: bool = False  # all of it is here, so the client can no longer swap it for another
 
 
 class Uploads:
     def __init__(
-        self,
-        folder: StateFolder,
-        layout: Layout,
-        chunk_size: int,
-        receiver: Receiver,
-        emit: Callable[[Event], None],
-        wall: Callable[[], float],
+        self, folder: StateFolder, layout: Layout, chunk_size: int, receiver: Receiver, emit: Callable[[Event], None]
     ) -> None:
-        self._wall = wall
         self._folder, self._layout, self._chunk_size, self._emit = folder, layout, chunk_size, emit
-        self._size_limit = cache(lambda setting: screening.size_limit(layout, compression.codec(setting)))
-        self._uploads: dict[str, _Intake] = {}
+        self._size_limit = cache(lambda job, compression: jobs.kind(job).size_limit(layout, compression))
+        self._uploads: dict[str, _Upload] = {}
         self._retired: list[Path] = []
-        self.receiver = receiver
-        self.tasks = Tasks()
+        self.receiver, self.tasks = receiver, Tasks()
+
+    def __getitem__(self, token: str) -> Contribution:
+        return self._uploads[token].contribution
 
     def offer(
-        self, client: str, assignment: Assignment, update: Update, signed: Signed, advanced: Callable[[int], None]
+        self,
+        client: str,
+        assignment: Assignment,
+        update: Update,
+        signed: bytes,
+        now: float,
+        moved: Callable[[int], None],
     ) -> None:
-        """Ends in `Delivered` or `Refused`, unless it is discarded first. `advanced` is told the chunks in hand."""
+        """Ends in `Delivered` or `Refused`, unless it is discarded first. `moved` is told the chunks in hand."""
         earlier = self._uploads.get(update.token)
-        if earlier and (earlier.sealed or earlier.upload.update.blob == update.blob):
+        if earlier and (earlier.whole or earlier.blob == update.blob):
             return
-        if reason := str(update.fault() or "") or self._misfit(assignment, update):
-            self._emit(Refused(update.token, reason))
+        if fault := update.fault() or self._misfit(assignment, update):
+            self._emit(Refused(update.token, fault))
             return
-        if assignment.secrecy:  # even from a client that does not withhold them
-            update = replace(update, examples=None, metrics={})
-        if earlier:  # the agent has restarted, and offers it under a new key
+        if earlier and earlier.task:  # the agent has restarted, and offers it under a new key
             earlier.task.cancel()
-        self._uploads[update.token] = _Intake(
-            Upload(update, signed, self._wall()), self.tasks.spawn(self._take(client, assignment, update, advanced))
-        )
+        upload = self._add(client, assignment, update, signed, now)
+        upload.task = self.tasks.spawn(self._take(upload, assignment.job, moved))
 
-    def __getitem__(self, token: str) -> Upload:
-        return self._uploads[token].upload
+    async def restore(self, client: str, assignment: Assignment, update: Update, signed: bytes, offered: float) -> bool:
+        """Take up an update that an earlier coordinator held, unless its file is damaged."""
+        if update.blob and not await asyncio.to_thread(intact, self._folder.update(update.token), update.blob):
+            return False
+        self._add(client, assignment, update, signed, offered).whole = True
+        return True
+
+    def _add(self, client: str, assignment: Assignment, update: Update, signed: bytes, offered: float) -> _Upload:
+        private = assignment.secrecy is not None  # even if the client does not withhold its count and metrics
+        contribution = Contribution(
+            client=client,
+            token=update.token,
+            round=assignment.round,
+            version=update.version,
+            compression=assignment.settings["compression"],
+            examples=None if private else update.examples,
+            metrics={} if private else update.metrics,
+            validation=update.validation,
+            tensors=self._folder.update(update.token) if update.blob else b"",
+            size=update.blob.size if update.blob else 0,
+            signed=signed,
+            offered=offered,
+            seconds=update.seconds,
+        )
+        upload = self._uploads[update.token] = _Upload(contribution, update.blob)
+        return upload
+
+    def _misfit(self, assignment: Assignment, update: Update) -> Cause | None:
+        blob, limit = update.blob, self._size_limit(assignment.job, assignment.settings["compression"])
+        if update.version != (assigned := assignment.model.version):
+            words = f"it was made from version {update.version}, not from {assigned} as assigned"
+            return Cause("wrong_version", words, {"version": update.version, "assigned": assigned})
+        if blob is None:
+            return Cause("bad_tensors", "it holds no tensors") if limit else None
+        if blob.size > limit:
+            words = f"it is {blob.size:,} bytes, more than the {limit:,} that the model allows"
+            return Cause("too_large", words, {"bytes": blob.size, "limit": limit})
+        if blob.chunk_size != self._chunk_size:
+            return Cause("bad_tensors", f"it comes in chunks of {blob.chunk_size} bytes, not {self._chunk_size}")
+        return None
+
+    async def _take(self, upload: _Upload, job: str, moved: Callable[[int], None]) -> None:
+        contribution, token = upload.contribution, upload.contribution.token
+        if upload.blob:
+            await self.receiver.fetch(contribution.client, upload.blob, self._folder.update(token), moved)
+        upload.whole = True
+        fault = await asyncio.to_thread(self._check, contribution, job) if upload.blob else None
+        self._emit(Refused(token, fault) if fault else Delivered(token))
+
+    def _check(self, contribution: Contribution, job: str) -> Cause | None:
+        try:
+            fault = jobs.kind(job).check(contribution, self._layout)
+        except Unreadable as error:
+            return Cause("bad_tensors", f"it is not a safetensors file: {error}")
+        if not fault:
+            self._folder.sync(self._folder.update(contribution.token))
+            self._folder.sync(self._folder.spool)
+        return fault
 
     def discard(self, token: str) -> None:
-        if upload := self._uploads.pop(token, None):
+        if (upload := self._uploads.pop(token, None)) and upload.task:
             upload.task.cancel()
         self._folder.update(token).unlink(missing_ok=True)
 
     def retire(self, token: str) -> None:
         """Discard an accepted update at the next `sweep`: freeing its file takes a while, and nothing waits for it."""
-        self._uploads.pop(token, None)
+        del self._uploads[token]
         self._retired.append(self._folder.update(token))
 
     async def sweep(self) -> None:
@@ -83,36 +136,3 @@ class Uploads:
                 self._retired.pop().unlink(missing_ok=True)
 
         await asyncio.to_thread(unlink)
-
-    def _misfit(self, assignment: Assignment, update: Update) -> str | None:
-        limits = {
-            "train": self._size_limit(assignment.settings["compression"]),
-            "statistics": MAX_STATISTICS,
-            "evaluate": 0,
-        }
-        blob, limit = update.blob, limits[assignment.job]
-        if update.version != assignment.model.version:
-            return f"it was made from version {update.version}, not from {assignment.model.version} as assigned"
-        if blob is None:
-            return "it holds no tensors" if limit else None
-        if blob.size > limit:
-            return f"it is {blob.size:,} bytes, more than the {limit:,} that the model allows"
-        if blob.chunk_size != self._chunk_size:
-            return f"it comes in chunks of {blob.chunk_size} bytes, not {self._chunk_size}"
-        return None
-
-    async def _take(self, client: str, assignment: Assignment, update: Update, advanced: Callable[[int], None]) -> None:
-        if update.blob:
-            await self.receiver.fetch(client, update.blob, self._folder.update(update.token), advanced)
-        self._uploads[update.token].sealed = True
-        fault = await asyncio.to_thread(self._screen, assignment) if update.blob else None
-        self._emit(Refused(update.token, fault) if fault else Delivered(update.token))
-
-    def _screen(self, assignment: Assignment) -> str | None:
-        path = self._folder.update(assignment.token)
-        statistics, code = assignment.job == "statistics", compression.codec(assignment.settings["compression"])
-        fault = screening.statistics_fault(path) if statistics else screening.update_fault(path, self._layout, code)
-        if not fault:
-            self._folder.sync(path)
-            self._folder.sync(path.parent)
-        return fault

@@ -1,127 +1,127 @@
-"""What goes into the state machine of `rounds`, and what comes out."""
+"""What goes into the state machine of the rounds, and what comes out."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from msgspec import Struct
+
+from fedmlx.causes import Cause
+from fedmlx.config import Config
 from fedmlx.layout import Job
 
 
-@dataclass(frozen=True)
-class Stage:
-    """What is being gathered: `job`, from `version`, for `round`. With no job the run is over."""
+class Plan(Struct, frozen=True):
+    """What clients are to do next: `job`, from `version`, for `round`. With no job the run is over."""
 
     version: int
     round: int
     job: Job | None
+    optional: bool = False  # it makes do with the clients that are there, or the end of a run could wait for ever
 
 
-@dataclass(frozen=True)
-class Ticket:
-    """An assignment that has no verdict yet."""
+class OpenAssignment(Struct, frozen=True):
+    """An assignment that has no final verdict yet."""
 
     token: str
     client: str
-    stage: Stage
+    plan: Plan
     seed: int
     deadline: float
     held: bool = False
     trial: bool = False  # of a client that keeps timing out: no round waits for it, and it lasts until its deadline
 
 
-@dataclass(frozen=True)
-class Online:
+class Online(Struct, frozen=True):
     client: str
 
 
-@dataclass(frozen=True)
-class Gone:
+class Gone(Struct, frozen=True):
     client: str
 
 
-@dataclass(frozen=True)
-class Revoked:
+class Revoked(Struct, frozen=True):
     client: str
 
 
-@dataclass(frozen=True)
-class Delivered:
+class Delivered(Struct, frozen=True):
     """A sound update is on the disk."""
 
     token: str
 
 
-@dataclass(frozen=True)
-class Refused:
+class Refused(Struct, frozen=True):
     token: str
-    reason: str
+    cause: Cause
 
 
-@dataclass(frozen=True)
-class Transferred:
+class Transferred(Struct, frozen=True):
     """Clients have spent these seconds on transfers that were moving, which do not count against their deadlines."""
 
     seconds: Mapping[str, float]
 
 
-@dataclass(frozen=True)
-class Committed:
-    """The `Commit` is durable, and its tickets are accepted."""
+class Configured(Struct, frozen=True):
+    """How the run stands now. `config` and `paused` change only between rounds."""
 
-    stage: Stage
+    config: Config
+    paused: bool = False
+    barred: frozenset[str] = frozenset()  # the clients whose privacy budget is spent
 
 
-@dataclass(frozen=True)
-class Restaged:
+class Replanned(Struct, frozen=True):
     """Between rounds, a command or the privacy budget has decided anew whether the run goes on."""
 
-    stage: Stage
+    plan: Plan
 
 
-@dataclass(frozen=True)
-class Aborted:
-    """The `Commit` did not happen, for these refusals. Its other tickets are still held."""
+class Committed(Struct, frozen=True):
+    """The `Commit` is durable, and its updates are accepted."""
+
+    plan: Plan
+
+
+class Aborted(Struct, frozen=True):
+    """The `Commit` did not happen, for these refusals. Its other updates are still held."""
 
     refusals: tuple[Refused, ...]
 
 
-@dataclass(frozen=True)
-class Link:
+class Halted(Struct, frozen=True):
+    """The `Commit` failed through no client's fault. All work is dropped, and the run is paused."""
+
+
+class Link(Struct, frozen=True):
     up: bool
 
 
-@dataclass(frozen=True)
-class Tick:
+class Tick(Struct, frozen=True):
     """Nothing but time has passed."""
 
 
-@dataclass(frozen=True)
-class Assign:
-    tickets: tuple[Ticket, ...]
+class Assign(Struct, frozen=True):
+    assignments: tuple[OpenAssignment, ...]
 
 
-@dataclass(frozen=True)
-class Hold:
-    ticket: Ticket
+class Hold(Struct, frozen=True):
+    assignment: OpenAssignment
 
 
-@dataclass(frozen=True)
-class Close:
-    ticket: Ticket
+class Close(Struct, frozen=True):
+    assignment: OpenAssignment
     outcome: Literal["not_needed", "refused"]
-    reason: str
-    advice: str | None = None  # for both sides, when this client's work keeps being lost
+    cause: Cause
+    advice: Cause | None = None  # for both sides, when this client's work keeps being lost
 
 
-@dataclass(frozen=True)
-class Commit:
-    """Always the last effect. The next event must be `Committed` or `Aborted`."""
+class Commit(Struct, frozen=True):
+    """Always the last effect. `Committed`, `Aborted` or `Halted` must come next, with at most a `Configured` first."""
 
-    stage: Stage
-    tickets: tuple[Ticket, ...]  # in name order, so that the result does not depend on who answered first
+    plan: Plan
+    assignments: tuple[OpenAssignment, ...]  # in name order, so that the result does not depend on who was first
 
 
+CommitOutcome: TypeAlias = Committed | Aborted | Halted
 Event: TypeAlias = (
-    Online | Gone | Revoked | Delivered | Refused | Transferred | Committed | Restaged | Aborted | Link | Tick
+    Online | Gone | Revoked | Delivered | Refused | Transferred | Configured | Replanned | CommitOutcome | Link | Tick
 )
 Effect: TypeAlias = Assign | Hold | Close | Commit

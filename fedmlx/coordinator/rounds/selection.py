@@ -4,19 +4,10 @@ import hashlib
 import random
 from collections import Counter
 from collections.abc import Set
-from dataclasses import dataclass, field
 
 from fedmlx.config import Config
 
 _SYSTEM = random.SystemRandom()
-
-
-@dataclass(frozen=True)
-class Usage:
-    """Under `[privacy]`, how often each client has been asked, and who cannot afford it again."""
-
-    times: Counter[str] = field(default_factory=Counter)
-    barred: set[str] = field(default_factory=set)
 
 
 def derive(*parts: object) -> int:
@@ -24,12 +15,12 @@ def derive(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256("\0".join(map(str, parts)).encode()).digest()[:8]) >> 1
 
 
-def draw(config: Config, idle: Set[str], room: float, usage: Usage, number: int, attempt: int) -> list[str]:
+def draw(config: Config, idle: Set[str], room: float, asked: Counter[str], number: int, attempt: int) -> list[str]:
     """Up to `room` clients, in name order. With a sample rate, each is drawn on its own, however many that makes."""
     if config.privacy is None:
         ranked = sorted(idle, key=lambda client: derive("draw", config.seed, number, attempt, client))
     elif rate := config.privacy.sample_rate:
         return sorted(client for client in idle if _SYSTEM.random() < rate)
     else:  # epsilon is that of the client who was asked most, so all take turns
-        ranked = sorted(idle, key=lambda client: (usage.times[client], _SYSTEM.random()))
+        ranked = sorted(idle, key=lambda client: (asked[client], _SYSTEM.random()))
     return sorted(ranked[: int(min(room, len(ranked)))])

@@ -9,73 +9,58 @@ its deadline even if the round closes, and by delivering in that time it shows t
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping
 from typing import Literal
 
+from msgspec.structs import replace
+
+from fedmlx.causes import Cause
 from fedmlx.config import Config, tables
-from fedmlx.config.checks import ROBUST_RULES
-from fedmlx.coordinator.rounds.events import (
-    Aborted,
-    Assign,
-    Close,
-    Commit,
-    Committed,
-    Delivered,
-    Effect,
-    Event,
-    Gone,
-    Hold,
-    Link,
-    Online,
-    Refused,
-    Restaged,
-    Revoked,
-    Stage,
-    Ticket,
-    Transferred,
-)
-from fedmlx.coordinator.rounds.selection import Usage, derive, draw
+from fedmlx.coordinator.rounds import events
+from fedmlx.coordinator.rounds.events import Assign, Close, Commit, Effect, Event, Hold, OpenAssignment, Plan
+from fedmlx.coordinator.rounds.selection import derive, draw
 from fedmlx.coordinator.rounds.stragglers import Stragglers
 from fedmlx.errors import listing
-from fedmlx.text import printable
 
 GRACE = 30.0  # seconds that clients get to come back after a restart or a lost broker
 _LONGEST_REST = 60.0
 
 
 class Rounds:
-    """Starts with the link down, from the stored tickets and the clients who were online at the last stop."""
+    """Only `handle` changes it. It starts with the link down, from the stored assignments.
+
+    `expected` are the clients that were online at the last stop, and `asked` says how often each has been, for privacy.
+    """
 
     def __init__(
         self,
         config: Config,
-        stage: Stage,
-        tickets: Iterable[Ticket],
+        plan: Plan,
+        assignments: Iterable[OpenAssignment],
         expected: Iterable[str],
         new_token: Callable[[], str],
         now: float,
-        usage: Usage | None = None,
+        asked: Mapping[str, int] = {},
     ) -> None:
-        self.config, self.paused = config, False  # both may be changed `between` rounds
-        self._new_token, self._usage = new_token, usage or Usage()
-        self.stage = stage
-        self.tickets = {ticket.token: ticket for ticket in tickets}
-        self.online: set[str] = set()
+        self._config, self.paused, self._barred = config, False, frozenset[str]()
+        self._new_token, self._asked = new_token, Counter(asked)
+        self.plan = plan
+        self.assignments = {a.token: a for a in assignments}
+        self._online: set[str] = set()
         self._away = set(expected)  # neither online nor known to be gone
         self._down_since: float | None = now
         self._grace_ends = math.inf
         self._rests: dict[str, tuple[float, float]] = {}  # after a refusal: for how long, and until when
         self._stragglers = Stragglers()
         self._passed: set[str] = set()  # drawn for this round while still on an earlier round's trial
-        self._started = stage.round > 1 or bool(self.tickets)
+        self._started = plan.round > 1 or bool(self.assignments)
         self._sampled = config.privacy is not None and config.privacy.sample_rate is not None
-        self._draws = int(self._sampled and bool(self.tickets))
+        self._draws = int(self._sampled and bool(self.assignments))
 
     def handle(self, event: Event, now: float, more: bool = False) -> list[Effect]:
         """With `more` events at hand, the work that grows with the fleet waits for the last, or for a full round."""
         effects = self._absorb(event, now)
-        if more and not (isinstance(event, Delivered) and self._full()):
+        if more and not (isinstance(event, events.Delivered) and self._full()):
             return effects
         return effects + self._advance(now)
 
@@ -86,152 +71,168 @@ class Rounds:
     @property
     def expected(self) -> set[str]:
         """Who a restarted coordinator should wait for."""
-        return self.online | self._away
+        return self._online | self._away
 
     def wake_at(self, now: float) -> float | None:
         """When a `Tick` could next change something."""
-        moments = [ticket.deadline for ticket in self.tickets.values() if not ticket.held]
+        moments = [a.deadline for a in self.assignments.values() if not a.held]
         moments += [until for _, until in self._rests.values()] + ([self._grace_ends] if self._away else [])
         return min((moment for moment in moments if now < moment < math.inf), default=None)
 
-    def waiting_for(self, now: float) -> str:
-        if self.stage.job is None:
-            return "nothing: the run is over"
+    def waiting_for(self, now: float) -> Cause:
+        if self.plan.job is None:
+            return Cause("finished", "nothing: the run is over")
         if self.paused:
-            return "`fedmlx resume`"
+            return Cause("paused", "`fedmlx resume`")
         if self._down_since is not None:
-            return "the broker"
+            return Cause("no_broker", "the broker")
         if self._complete(now):
-            return "the coordinator to fold the updates and save the result"
+            return Cause("committing", "the coordinator to fold the updates and save the result")
         if self._away:
-            return f"{listing(sorted(self._away))} to reconnect"
+            return Cause("reconnecting", f"{listing(sorted(self._away))} to reconnect", {"clients": len(self._away)})
         if live := self._live(now):
-            return f"updates from {listing(sorted(ticket.client for ticket in live))}"
+            return Cause("awaiting_updates", f"updates from {listing(sorted(_clients(live)))}", {"clients": len(live)})
         held = self._held()
-        facts = [f"{len(self.online)} online", f"{len(held)} updates held"]
-        if overdue := self.online & _clients(ticket for ticket in self.tickets.values() if not ticket.held):
+        facts = [f"{len(self._online)} online", f"{len(held)} updates held"]
+        if overdue := self._online & _clients(a for a in self.assignments.values() if not a.held):
             facts.append(f"past the timeout: {listing(sorted(overdue))}")
-        if failing := self.online & self._rests.keys():
+        if failing := self._online & self._rests.keys():
             facts.append(f"refused, to be asked again: {listing(sorted(failing))}")
-        if spent := self.online & self._usage.barred:
+        if spent := self._online & self._barred:
             facts.append(f"out of privacy budget: {listing(sorted(spent))}")
-        needed = self.config.aggregation.buffer if self._buffered and not self._repeats else 0
+        needed = self._config.aggregation.buffer if self._buffered and not self._repeats else 0
         short = max(1, max(needed, self._quorum()) - len(_clients(held) | self._idle(now)))
-        return f"{short} more client{'s' * (short > 1)} ({'; '.join(facts)})"
+        words = f"{short} more client{'s' * (short > 1)} ({'; '.join(facts)})"
+        return Cause("too_few_clients", words, {"short": short, "online": len(self._online)})
 
     def _absorb(self, event: Event, now: float) -> list[Effect]:
         match event:
-            case Online(client):
-                self.online.add(client)
+            case events.Online(client):
+                self._online.add(client)
                 self._away.discard(client)
-            case Gone(client):
-                self.online.discard(client)
+            case events.Gone(client):
+                self._online.discard(client)
                 self._away.discard(client)
-            case Revoked(client):
-                self._absorb(Gone(client), now)
-                own = [ticket for ticket in self.tickets.values() if ticket.client == client]
-                return [self._close(ticket, "refused", "revoked") for ticket in own]
-            case Delivered(token) if token in self.tickets and not self.tickets[token].held:
-                self._stragglers.delivered((ticket := self.tickets[token]).client)
-                if ticket.trial and ticket.stage != self.stage:
-                    return [self._close(ticket, "not_needed", "its round is over, but rounds wait for it again")]
-                self.tickets[token] = replace(ticket, held=True)
-                return [Hold(self.tickets[token])]
-            case Refused(token, reason) if token in self.tickets and not self.tickets[token].held:
-                return [self._refuse(self.tickets[token], reason, now)]
-            case Transferred(seconds):
-                for token, ticket in self.tickets.items():
-                    if not ticket.held and ticket.client in seconds:
-                        self.tickets[token] = replace(ticket, deadline=ticket.deadline + seconds[ticket.client])
-            case Aborted(refusals):
-                return [self._refuse(self.tickets[refusal.token], refusal.reason, now) for refusal in refusals]
-            case Committed(stage):
-                self.tickets = {token: ticket for token, ticket in self.tickets.items() if not ticket.held}
-                self.stage, self._draws = stage, 0
+            case events.Revoked(client):
+                self._absorb(events.Gone(client), now)
+                own = [a for a in self.assignments.values() if a.client == client]
+                return [self._close(a, "refused", Cause("revoked", "revoked")) for a in own]
+            case events.Delivered(token) if token in self.assignments and not self.assignments[token].held:
+                self._stragglers.delivered((assignment := self.assignments[token]).client)
+                if assignment.trial and assignment.plan != self.plan:
+                    cause = Cause("round_over", "its round is over, but rounds wait for it again")
+                    return [self._close(assignment, "not_needed", cause)]
+                self.assignments[token] = replace(assignment, held=True)
+                return [Hold(self.assignments[token])]
+            case events.Refused(token, cause) if token in self.assignments and not self.assignments[token].held:
+                return [self._refuse(self.assignments[token], cause, now)]
+            case events.Transferred(seconds):
+                for token, assignment in self.assignments.items():
+                    if not assignment.held and assignment.client in seconds:
+                        self.assignments[token] = replace(
+                            assignment, deadline=assignment.deadline + seconds[assignment.client]
+                        )
+            case events.Aborted(refusals):
+                return [self._refuse(self.assignments[refusal.token], refusal.cause, now) for refusal in refusals]
+            case events.Committed(plan):
+                self.assignments = {
+                    token: assignment for token, assignment in self.assignments.items() if not assignment.held
+                }
+                self.plan, self._draws = plan, 0
                 self._rests.clear()
                 self._passed.clear()
-            case Restaged(stage) if stage != self.stage:
-                self.stage, self._draws = stage, 0
-            case Link(up=False) if self._down_since is None:
-                self._away |= self.online
-                self.online = set()
+            case events.Halted():
+                cause, self._draws = Cause("halted", "the coordinator could not commit its round"), 0
+                return [self._close(a, "not_needed", cause) for a in list(self.assignments.values())]
+            case events.Configured():
+                self._config, self.paused, self._barred = event.config, event.paused, event.barred
+            case events.Replanned(plan) if plan != self.plan:
+                self.plan, self._draws = plan, 0
+            case events.Link(up=False) if self._down_since is None:
+                self._away |= self._online
+                self._online = set()
                 self._down_since, self._grace_ends = now, math.inf
-            case Link(up=True) if self._down_since is not None:
-                for token, ticket in self.tickets.items():
-                    if ticket.deadline > self._down_since:
-                        deadline = max(ticket.deadline + now - self._down_since, now + GRACE)
-                        self.tickets[token] = replace(ticket, deadline=deadline)
+            case events.Link(up=True) if self._down_since is not None:
+                for token, assignment in self.assignments.items():
+                    if assignment.deadline > self._down_since:
+                        deadline = max(assignment.deadline + now - self._down_since, now + GRACE)
+                        self.assignments[token] = replace(assignment, deadline=deadline)
                 self._down_since, self._grace_ends = None, now + GRACE
         return []
 
     def _advance(self, now: float) -> list[Effect]:
         effects: list[Effect] = [
-            self._drop(ticket, reason, now)
-            for ticket in list(self.tickets.values())
-            if (reason := self._obsolete(ticket, now))
+            self._drop(assignment, cause, now)
+            for assignment in list(self.assignments.values())
+            if (cause := self._obsolete(assignment, now))
         ]
         if now >= self._grace_ends:
             self._away.clear()
-        if self.stage.job is None or self._down_since is not None or self.paused:
+        if self.plan.job is None or self._down_since is not None or self.paused:
             return effects
         if not self._complete(now) and not self._away and (drawn := self._draw(now)):
             effects.append(Assign(drawn))
         elif self._complete(now):
-            effects.append(Commit(self.stage, tuple(sorted(self._held(), key=lambda ticket: ticket.client))))
+            effects.append(Commit(self.plan, tuple(sorted(self._held(), key=lambda assignment: assignment.client))))
         return effects
 
     @property
     def _limits(self) -> tables.Rounds:
-        return self.config.rounds
+        return self._config.rounds
 
     @property
     def _buffered(self) -> bool:
-        return self.config.aggregation.mode == "buffered" and self.stage.job == "train"
+        return self._config.aggregation.mode == "buffered" and self.plan.job == "train"
 
     @property
     def _repeats(self) -> bool:
         """Whether a client can be in a round twice. A robust rule counts on one place for each."""
-        return self._buffered and self.config.aggregation.rule not in ROBUST_RULES
+        return self._buffered and not self._config.aggregation.robust
 
     def _full(self) -> bool:
-        return len(self._held()) >= (self.config.aggregation.buffer if self._buffered else self._target())
+        return len(self._held()) >= (self._config.aggregation.buffer if self._buffered else self._target())
 
-    def _held(self) -> list[Ticket]:
-        return [ticket for ticket in self.tickets.values() if ticket.held]
+    def _held(self) -> list[OpenAssignment]:
+        return [a for a in self.assignments.values() if a.held]
 
-    def _live(self, now: float) -> list[Ticket]:
-        """The tickets that are worth waiting for."""
-        pending = (t for t in self.tickets.values() if not (t.held or t.trial) and now < t.deadline)
-        return [ticket for ticket in pending if ticket.client in self.online or ticket.client in self._away]
+    def _live(self, now: float) -> list[OpenAssignment]:
+        """The assignments that are worth waiting for."""
+        pending = (a for a in self.assignments.values() if not (a.held or a.trial) and now < a.deadline)
+        return [a for a in pending if a.client in self._online or a.client in self._away]
 
     def _quorum(self) -> int:
         return self._limits.min_clients if self._started else self._limits.start_with or self._limits.min_clients
 
     def _target(self) -> float:
-        """How many updates make a round. Statistics and the last evaluation hear everyone."""
-        return self._limits.max_clients if self.stage.job == "train" else math.inf
+        """How many updates make a round. A job that runs once hears everyone."""
+        return self._limits.max_clients if self.plan.job == "train" else math.inf
 
-    def _obsolete(self, ticket: Ticket, now: float) -> str | None:
-        if self._buffered and ticket.stage.job == "train":
-            most = self.config.aggregation.max_staleness
-            return f"more than {most} rounds stale" if self.stage.round - ticket.stage.round > most else None
-        if ticket.stage == self.stage or (ticket.trial and self.stage.job == "train" and now < ticket.deadline):
+    def _obsolete(self, assignment: OpenAssignment, now: float) -> Cause | None:
+        if self._buffered and assignment.plan.job == "train":
+            most = self._config.aggregation.max_staleness
+            stale = self.plan.round - assignment.plan.round > most
+            return Cause("too_stale", f"more than {most} rounds stale", {"max_staleness": most}) if stale else None
+        if assignment.plan == self.plan or (
+            assignment.trial and self.plan.job == "train" and now < assignment.deadline
+        ):
             return None
-        return "its round is over" + ", and rounds.timeout has passed" * (not ticket.held and now >= ticket.deadline)
+        if not assignment.held and now >= assignment.deadline:
+            return Cause("timed_out", "its round is over, and rounds.timeout has passed")
+        return Cause("round_over", "its round is over")
 
-    def _drop(self, ticket: Ticket, reason: str, now: float) -> Close:
-        cut_short = self.stage.job != "train" and (ticket.trial or self.config.aggregation.mode == "buffered")
-        if ticket.stage.job == "train" and ticket.client in self.online and not (ticket.held or cut_short):
-            self._stragglers.missed(ticket.client, self.config, timed_out=now >= ticket.deadline)
-        return self._close(ticket, "not_needed", reason)
+    def _drop(self, assignment: OpenAssignment, cause: Cause, now: float) -> Close:
+        cut_short = self.plan.job != "train" and (assignment.trial or self._config.aggregation.mode == "buffered")
+        if assignment.plan.job == "train" and assignment.client in self._online and not (assignment.held or cut_short):
+            self._stragglers.missed(assignment.client, self._config, timed_out=now >= assignment.deadline)
+        return self._close(assignment, "not_needed", cause)
 
     def _complete(self, now: float) -> bool:
-        held, buffer = self._held(), self.config.aggregation.buffer
+        held, buffer = self._held(), self._config.aggregation.buffer
         if self._buffered:
             return len(held) >= buffer and len(_clients(held)) >= min(buffer, self._limits.min_clients)
         if self._sampled:  # one draw, and whatever comes of it, even nothing
             return self._draws > 0 and not self._live(now)
-        if self.stage.job == "evaluate":  # from those who are there, or the end of a run could wait for ever
+        if self.plan.optional:
             asked = held or (not self._away and (self._draws or not self._idle(now)))
             return bool(asked) and not self._live(now)
         return len(held) >= self._target() or (len(held) >= self._limits.min_clients and not self._live(now))
@@ -239,21 +240,18 @@ class Rounds:
     def _idle(self, now: float) -> set[str]:
         """Who could take an assignment. In buffered mode one whose update is held can, until the buffer is full."""
         again = self._repeats and not self._full()
-        busy = _clients(ticket for ticket in self.tickets.values() if not (again and ticket.held))
+        busy = _clients(a for a in self.assignments.values() if not (again and a.held))
         return (
-            self.online
-            - busy
-            - self._usage.barred
-            - {client for client, (_, until) in self._rests.items() if now < until}
+            self._online - busy - self._barred - {client for client, (_, until) in self._rests.items() if now < until}
         )
 
-    def _draw(self, now: float) -> tuple[Ticket, ...]:
+    def _draw(self, now: float) -> tuple[OpenAssignment, ...]:
         idle, held, live = self._idle(now), self._held(), self._live(now)
-        earlier = _clients(ticket for ticket in self.tickets.values() if ticket.trial and ticket.stage != self.stage)
-        opening = len(self.tickets) == len(earlier) and not self._passed
+        earlier = _clients(a for a in self.assignments.values() if a.trial and a.plan != self.plan)
+        opening = len(self.assignments) == len(earlier) and not self._passed
         # These keep their places in the draw, so that the others' cohorts do not depend on when a trial ends.
-        idle |= (earlier & self.online) - self._passed - self._usage.barred
-        if opening and len(idle) < (1 if self.stage.job == "evaluate" else self._quorum()):
+        idle |= (earlier & self._online) - self._passed - self._barred
+        if opening and len(idle) < (1 if self.plan.optional else self._quorum()):
             return ()
         if self._buffered:
             room = self._target() - len(live)
@@ -263,15 +261,15 @@ class Rounds:
             return ()
         if room <= 0 or not idle or (self._sampled and self._draws):
             return ()
-        seed, number = self.config.seed, self.stage.round
-        repeats = Counter(ticket.client for ticket in held)
-        chosen = draw(self.config, idle, room, self._usage, number, self._draws)
-        trying = self.stage.job == "train" and not self._sampled  # whose rounds may not depend on its earlier draws
+        seed, number = self._config.seed, self.plan.round
+        repeats = Counter(a.client for a in held)
+        chosen = draw(self._config, idle, room, self._asked, number, self._draws)
+        trying = self.plan.job == "train" and not self._sampled  # whose rounds may not depend on its earlier draws
         drawn = tuple(
-            Ticket(
+            OpenAssignment(
                 self._new_token(),
                 client,
-                self.stage,
+                self.plan,
                 derive("train", seed, number, client, repeats[client]),
                 now + self._limits.timeout,
                 trial=trying and client in self._stragglers,
@@ -280,24 +278,24 @@ class Rounds:
             if client not in earlier
         )
         self._passed |= earlier.intersection(chosen)
-        self.tickets |= {ticket.token: ticket for ticket in drawn}
-        self._usage.times.update(ticket.client for ticket in drawn)
+        self.assignments |= {a.token: a for a in drawn}
+        self._asked.update(a.client for a in drawn)
         self._started, self._draws = True, self._draws + 1
         if trying and any(client in self._stragglers for client in chosen):  # the round may be short without them
             return drawn + self._draw(now)
         return drawn
 
-    def _refuse(self, ticket: Ticket, reason: str, now: float) -> Close:
+    def _refuse(self, assignment: OpenAssignment, cause: Cause, now: float) -> Close:
         """The client rests before it is asked again in this round, for longer each time."""
-        rest = min(2 * self._rests.get(ticket.client, (0.5, 0.0))[0], _LONGEST_REST)
-        self._rests[ticket.client] = (rest, now + rest)
-        return self._close(ticket, "refused", printable(reason, 400))  # it may quote the client
+        rest = min(2 * self._rests.get(assignment.client, (0.5, 0.0))[0], _LONGEST_REST)
+        self._rests[assignment.client] = (rest, now + rest)
+        return self._close(assignment, "refused", Cause.received(cause.words, cause, 400))  # it may quote the client
 
-    def _close(self, ticket: Ticket, outcome: Literal["not_needed", "refused"], reason: str) -> Close:
-        del self.tickets[ticket.token]
-        self._passed.discard(ticket.client)
-        return Close(ticket, outcome, reason, self._stragglers.advice.get(ticket.client))
+    def _close(self, assignment: OpenAssignment, outcome: Literal["not_needed", "refused"], cause: Cause) -> Close:
+        del self.assignments[assignment.token]
+        self._passed.discard(assignment.client)
+        return Close(assignment, outcome, cause, self._stragglers.advice.get(assignment.client))
 
 
-def _clients(tickets: Iterable[Ticket]) -> set[str]:
-    return {ticket.client for ticket in tickets}
+def _clients(assignments: Iterable[OpenAssignment]) -> set[str]:
+    return {a.client for a in assignments}

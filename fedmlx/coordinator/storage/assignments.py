@@ -1,21 +1,22 @@
-"""Assignments, their updates and their verdicts, as the database holds them."""
+"""Assignments, their updates and their verdicts."""
 
-from collections.abc import Collection, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
-from fedmlx.coordinator.rounds.events import Close, Ticket
-from fedmlx.coordinator.storage.store import Transaction, to_json
+import msgspec
+
+from fedmlx.causes import Cause
+from fedmlx.coordinator.rounds.events import OpenAssignment
+from fedmlx.coordinator.storage.store import Row, Transaction, coded, to_json
+from fedmlx.learning.server.contribution import Contribution
 from fedmlx.protocol.envelope import Signed
 from fedmlx.protocol.messages import Update, Verdict
 
+if TYPE_CHECKING:
+    from fedmlx.learning.server.fold import Alignment
+
 _WITH_UPDATES = "assignments LEFT JOIN updates USING (token)"
-UNDECIDED = f"SELECT * FROM {_WITH_UPDATES} WHERE verdict IS NULL ORDER BY id"
-
-
-class Upload(NamedTuple):
-    update: Update
-    signed: Signed
-    offered: float
+_CLOSE = "UPDATE assignments SET verdict = ?, reason = ?, cause = ?, closed = ? WHERE"
 
 
 def update_of(signed: bytes) -> Update:
@@ -24,36 +25,34 @@ def update_of(signed: bytes) -> Update:
     return update
 
 
-async def add(db: Transaction, tickets: Iterable[Ticket], settings: dict[str, Any], now: float) -> None:
+async def add(db: Transaction, assignments: Iterable[OpenAssignment], settings: dict[str, Any], now: float) -> None:
     table = to_json(settings)
     await db.each(
         "INSERT INTO assignments (token, client, job, round, version, seed, settings, assigned) "
         "VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-        [(t.token, t.client, t.stage.job, t.stage.round, t.stage.version, t.seed, table, now) for t in tickets],
+        [(a.token, a.client, a.plan.job, a.plan.round, a.plan.version, a.seed, table, now) for a in assignments],
     )
 
 
-async def hold(db: Transaction, uploads: Iterable[Upload], now: float) -> None:
+async def hold(db: Transaction, contributions: Iterable[Contribution], now: float) -> None:
     """Whatever time a client says that it trained for, it did not begin before it was asked."""
     await db.each(
         "INSERT INTO updates (token, began, offered, received, examples, metrics, signed) "
         "SELECT token, max(assigned, ?), ?, ?, ?, ?, ? FROM assignments WHERE token = ?",
         [
-            (at - max(0.0, update.seconds), at, now, update.examples, to_json(update.metrics), signed.raw, update.token)
-            for update, signed, at in uploads
+            (c.offered - max(0.0, c.seconds), c.offered, now, c.examples, to_json(c.metrics), c.signed, c.token)
+            for c in contributions
         ],
     )
 
 
-async def close(db: Transaction, closing: Close, now: float) -> None:
-    await db.run(
-        "UPDATE assignments SET verdict = ?, reason = ?, closed = ? WHERE token = ?",
-        *(closing.outcome, closing.reason, now, closing.ticket.token),
-    )
+async def close(db: Transaction, token: str, outcome: str, cause: Cause, now: float) -> None:
+    await db.run(f"{_CLOSE} token = ?", outcome, cause.words, coded(cause), now, token)
 
 
-async def note_bearings(db: Transaction, bearings: Iterable[tuple[str, tuple[float, float | None]]]) -> None:
-    await db.each("UPDATE updates SET norm = ?, angle = ? WHERE token = ?", [(*of, token) for token, of in bearings])
+async def close_all(db: Transaction, cause: Cause, now: float) -> None:
+    """All that have no verdict, while no daemon is at work on them."""
+    await db.run(f"{_CLOSE} verdict IS NULL", "not_needed", cause.words, coded(cause), now)
 
 
 async def accept(db: Transaction, tokens: Iterable[str], version: int, now: float) -> None:
@@ -63,21 +62,39 @@ async def accept(db: Transaction, tokens: Iterable[str], version: int, now: floa
     )
 
 
+async def note_alignments(db: Transaction, tokens: Sequence[str], alignments: Sequence["Alignment"]) -> None:
+    rows = [(*alignment, token) for alignment, token in zip(alignments, tokens, strict=False)]
+    await db.each("UPDATE updates SET norm = ?, angle = ? WHERE token = ?", rows)
+
+
+async def any_made(db: Transaction) -> bool:
+    return bool(await db.one("SELECT 1 FROM assignments LIMIT 1"))
+
+
+async def undecided(db: Transaction) -> list[Row]:
+    """Each with its update, if that is held."""
+    return await db.run(f"SELECT * FROM {_WITH_UPDATES} WHERE verdict IS NULL ORDER BY id")
+
+
 async def verdicts(db: Transaction, client: str, tokens: Collection[str]) -> dict[str, Verdict]:
     """How those of `tokens` that are this client's stand, once they are held or decided."""
     rows = await db.run(
-        f"SELECT token, verdict, reason FROM {_WITH_UPDATES} WHERE token IN (SELECT value FROM json_each(?)) "
+        f"SELECT token, verdict, reason, cause FROM {_WITH_UPDATES} WHERE token IN (SELECT value FROM json_each(?)) "
         "AND client = ? AND (verdict IS NOT NULL OR received IS NOT NULL)",
         *(to_json(list(tokens)), client),
     )
-    return {row["token"]: Verdict(outcome=row["verdict"] or "held", reason=row["reason"]) for row in rows}
+    return {
+        token: Verdict(outcome or "held", reason, cause and msgspec.json.decode(cause, type=Cause))
+        for token, outcome, reason, cause in rows
+    }
 
 
-async def validating(db: Transaction, checkpoint: int) -> list[Update]:
-    """Each client's newest accepted update from among those that started from this checkpoint."""
+async def validations(db: Transaction, checkpoint: int) -> list[tuple[float, dict[str, float]]]:
+    """The count and the metrics of each client's newest accepted update that started from this checkpoint."""
     rows = await db.run(
         f"SELECT client, signed FROM {_WITH_UPDATES} JOIN versions ON versions.id = version "
         "WHERE checkpoint = ? AND verdict = 'accepted' ORDER BY client, assignments.id",
         checkpoint,
     )
-    return list({row["client"]: update_of(row["signed"]) for row in rows}.values())
+    newest = map(update_of, {row["client"]: row["signed"] for row in rows}.values())
+    return [(update.validation_examples, update.validation) for update in newest]

@@ -21,15 +21,21 @@ class Saved(NamedTuple):
     weights_digest: str
     training_digest: str
 
-    async def record(self, db: Transaction, metrics: Mapping[str, float | None]) -> None:
+    async def record(self, db: Transaction, metrics: Mapping[str, float | None], evaluated: bool) -> None:
         await db.run(
             "INSERT INTO checkpoints (id, weights_digest, training_digest, metrics) VALUES (?, ?, ?, ?)",
             *(*self, to_json(metrics)),
         )
+        if not evaluated:  # so that a restart does not wait for the evaluation to hang again
+            await db.put("unevaluated", self.id)
+
+
+async def set_validation(db: Transaction, checkpoint: int, metrics: Mapping[str, float]) -> None:
+    await db.run("UPDATE checkpoints SET validation = ? WHERE id = ?", to_json(metrics), checkpoint)
 
 
 async def save(store: Store, checkpoint: Checkpoint) -> Saved:
-    folder, number = store.folder, (await store.read("SELECT coalesce(max(id), 0) + 1 FROM checkpoints"))[0][0]
+    folder, number = store.folder, (await store.run("SELECT coalesce(max(id), 0) + 1 FROM checkpoints"))[0][0]
 
     def write(path: Path, content: tensors.Tensors) -> None:
         with files.writing(path), open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:

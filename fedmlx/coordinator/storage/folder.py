@@ -64,11 +64,13 @@ class StateFolder:
     def setting_up(self) -> AbstractContextManager[None]:
         return files.exclusive(self.path / "setup.lock", f"another command is stuck setting up {self.path}", 30)
 
-    def held(self) -> AbstractContextManager[None]:
+    def locked(self) -> AbstractContextManager[None]:
         complaint = (
             f"a coordinator is running on {self.path.absolute()}; stop it first, as one at a time holds a state folder"
         )
         return files.exclusive(self._lock, complaint)
+
+    held = locked
 
     @property
     def in_use(self) -> bool:

@@ -7,15 +7,18 @@ import tempfile
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import aiosqlite
 import msgspec
 
+from fedmlx.causes import Cause
 from fedmlx.concurrency import outside_work
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.coordinator.storage.schema import AS_IF_MIGRATED, MIGRATIONS
 from fedmlx.errors import FedmlxError
+
+Row: TypeAlias = sqlite3.Row
 
 
 def to_json(value: object) -> str:
@@ -23,14 +26,19 @@ def to_json(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
+def coded(cause: Cause) -> str | None:
+    """For a `cause` column."""
+    return to_json(cause.coded) if cause.code else None
+
+
 class Transaction:
     def __init__(self, connection: aiosqlite.Connection) -> None:
         self._connection = connection
 
-    async def run(self, sql: str, *values: object) -> list[sqlite3.Row]:
+    async def run(self, sql: str, *values: object) -> list[Row]:
         return list(await self._connection.execute_fetchall(sql, values))
 
-    async def one(self, sql: str, *values: object) -> sqlite3.Row | None:
+    async def one(self, sql: str, *values: object) -> Row | None:
         return next(iter(await self.run(sql, *values)), None)
 
     async def each(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
@@ -54,11 +62,13 @@ class Store:
         self._connection, self._read_only = connection, read_only
         self._turn = asyncio.Lock()
 
-    async def read(self, sql: str, *values: object) -> list[sqlite3.Row]:
+    async def run(self, sql: str, *values: object) -> list[Row]:
         """One query, which needs no transaction around it."""
         async with self._turn:
             with outside_work(), _explained(self.folder.database):
                 return await Transaction(self._connection).run(sql, *values)
+
+    read = run
 
     def reading(self) -> AbstractAsyncContextManager[Transaction]:
         return self._transaction("BEGIN")
@@ -71,6 +81,15 @@ class Store:
         return self._transaction("BEGIN IMMEDIATE")
 
     @asynccontextmanager
+    async def locked(self) -> AsyncIterator[None]:
+        """Be the folder's one coordinator. Only that may migrate it: anyone else could do so under an older one."""
+        with self.folder.locked():
+            if not self._read_only:
+                with outside_work(), _explained(self.folder.database):
+                    await _migrate(self._connection, self.folder)
+            yield
+
+    @asynccontextmanager
     async def _transaction(self, begin: str) -> AsyncIterator[Transaction]:
         async with self._turn:
             with outside_work(), _explained(self.folder.database):
@@ -81,6 +100,9 @@ class Store:
                 except BaseException:
                     await self._connection.rollback()
                     raise
+
+
+Database: TypeAlias = Store | Transaction  # for a single query, which either can run
 
 
 @contextmanager
@@ -122,8 +144,7 @@ def _uri(path: Path) -> str:
 
 
 @asynccontextmanager
-async def open_store(folder: StateFolder, *, migrate: bool = False) -> AsyncIterator[Store]:
-    """Only whoever has the folder's lock may `migrate`: anyone else could do so under an older coordinator."""
+async def open_store(folder: StateFolder) -> AsyncIterator[Store]:
     read_only = folder.read_only
     with _without_writing(folder) if read_only else nullcontext(_uri(folder.database)) as uri:
         connection = aiosqlite.connect(uri, uri=True, isolation_level=None, timeout=30)
@@ -135,23 +156,28 @@ async def open_store(folder: StateFolder, *, migrate: bool = False) -> AsyncIter
                 await connection.executescript(
                     f"PRAGMA foreign_keys = 1; PRAGMA fullfsync = 1; PRAGMA synchronous = {sync}"
                 )
-                await _bring_up_to_date(connection, folder, migrate)
+                if (found := await _format(connection, folder)) in AS_IF_MIGRATED:
+                    await connection.executescript(f"PRAGMA temp_store = MEMORY; {AS_IF_MIGRATED[found]}")
+                else:
+                    await _migrate(connection, folder)
             yield Store(folder, connection, read_only)
         finally:
             with outside_work():
                 await connection.close()
 
 
-async def _bring_up_to_date(connection: aiosqlite.Connection, folder: StateFolder, migrate: bool) -> None:
-    async def version() -> int:
-        return int(next(iter(await connection.execute_fetchall("PRAGMA user_version")))[0])
-
-    if (found := await version()) > len(MIGRATIONS):
+async def _format(connection: aiosqlite.Connection, folder: StateFolder) -> int:
+    [(found,)] = await connection.execute_fetchall("PRAGMA user_version")
+    if found > len(MIGRATIONS):
         raise FedmlxError(f"{folder.database} was written by a newer fedmlx (format {found}); upgrade to open it")
-    if found in AS_IF_MIGRATED and not migrate:
-        await connection.executescript(f"PRAGMA temp_store = MEMORY; {AS_IF_MIGRATED[found]}")
-    elif found < len(MIGRATIONS):
+    return int(found)
+
+
+async def _migrate(connection: aiosqlite.Connection, folder: StateFolder) -> None:
+    for (view,) in await connection.execute_fetchall("SELECT name FROM temp.sqlite_schema"):
+        await connection.execute_fetchall(f"DROP VIEW temp.{view}")
+    if await _format(connection, folder) < len(MIGRATIONS):
         with folder.setting_up():
             await connection.execute_fetchall("PRAGMA journal_mode = WAL")
-            steps = "".join(MIGRATIONS[await version() :])
+            steps = "".join(MIGRATIONS[await _format(connection, folder) :])
             await connection.executescript(f"BEGIN IMMEDIATE; {steps} PRAGMA user_version = {len(MIGRATIONS)}; COMMIT")

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from fedmlx import files
 from fedmlx.config import Config
+from fedmlx.coordinator.storage import logs
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.coordinator.storage.store import Transaction, to_json
 
@@ -24,16 +25,44 @@ _PATHS = ("model.weights", "evaluation.data", "simulation.data", "simulation.sha
 _SECRET = ("broker.url", "broker.proxy", "broker.next")  # which can hold a login
 
 
-async def store(db: Transaction, config: Config) -> None:
-    """Only with the start, or with a round that was made under `config`."""
-    await db.put("config", _plain(config))
-    await db.put("optimizer", config.server.optimizer)
-    await db.put("best", config.best)
-    await db.put("model", {"task": config.task, "seed": config.seed, "options": config.options})
+class StoredSettings:
+    def __init__(self, folder: StateFolder, config: Config) -> None:
+        self._folder, self._config, self._stored, self._announced = folder, config, False, False
+        self.changes: Changes = {}  # from the settings of the last round to those that this start was given
 
+    async def open(self, db: Transaction) -> None:
+        stored, model = msgspec.convert(await db.get("config"), Config), await db.get("model") or {}
+        given = self._config
+        sides = replace(stored, options=model.get("options", {})), replace(_plain(given), options=given.options)
+        old, new = (dict(_flat(msgspec.json.decode(to_json(side)))) for side in sides)
+        pairs = {key: (old.get(key), new.get(key)) for key in old | new if not key.startswith(_SECRET)}
+        self.changes = {key: pair for key, pair in pairs.items() if not _same(key, *pair)}
+        self.put_in_force(given)
 
-def put_in_force(folder: StateFolder, config: Config) -> None:
-    files.write(folder.settings, msgspec.json.encode(_plain(config)), durable=False)
+    def put_in_force(self, config: Config) -> None:
+        self._config, self._stored = config, False
+        files.write(self._folder.settings, msgspec.json.encode(_plain(config)), durable=False)
+
+    async def store(self, db: Transaction) -> None:
+        """Only with the start, or with a round that was made under the settings in force."""
+        if not self._stored:
+            config, self._stored = self._config, True
+            await db.put("config", _plain(config))
+            await db.put("optimizer", config.server.optimizer)
+            await db.put("best", config.best)
+            await db.put("model", {"task": config.task, "seed": config.seed, "options": config.options})
+
+    async def announce(self, db: Transaction, number: int, now: float) -> bool:
+        """That the run goes on after round `number`, and with which changes. Only the first call does, and is true."""
+        first, self._announced = not self._announced, True
+        if first and (changes := self.changes):
+            settings = {key: new for key, (_, new) in changes.items()}
+            extra = {"facts": {"event": "restart", "round": number, "settings": settings}}
+            log.warning("resuming after round %d with other settings: %s", number, described(changes), extra=extra)
+            if "server.optimizer" in changes:
+                log.warning("server.optimizer was %s; %s starts with no moments", *changes["server.optimizer"])
+            await logs.mark_applied(db, await logs.request_change(db, "restart", settings, now), number, now)
+        return first
 
 
 async def in_force(db: Transaction, folder: StateFolder) -> Config | None:
@@ -43,34 +72,11 @@ async def in_force(db: Transaction, folder: StateFolder) -> Config | None:
     return msgspec.convert(await db.get("config"), Config | None)
 
 
-async def changes(db: Transaction, config: Config) -> Changes:
-    stored, model = msgspec.convert(await db.get("config"), Config), await db.get("model") or {}
-    sides = replace(stored, options=model.get("options", {})), replace(_plain(config), options=config.options)
-    old, new = (dict(_flat(msgspec.json.decode(to_json(side)))) for side in sides)
-    pairs = {key: (old.get(key), new.get(key)) for key in old | new if not key.startswith(_SECRET)}
-    return {key: pair for key, pair in pairs.items() if not _same(key, *pair)}
-
-
 def described(changes: Changes) -> str:
     def shown(value: object) -> str:
         return "not set" if value is None else to_json(value)
 
     return "; ".join(f"{key} was {shown(old)} and is {shown(new)}" for key, (old, new) in changes.items())
-
-
-async def announce(db: Transaction, changes: Changes, number: int, now: float) -> None:
-    """That the run goes on after round `number` with other settings."""
-    if not changes:
-        return
-    settings = {key: new for key, (_, new) in changes.items()}
-    facts = {"event": "restart", "round": number, "settings": settings}
-    log.warning("resuming after round %d with other settings: %s", number, described(changes), extra={"facts": facts})
-    if "server.optimizer" in changes:
-        log.warning("server.optimizer was %s; %s starts with no moments", *changes["server.optimizer"])
-    await db.run(
-        "INSERT INTO changes (kind, settings, requested, applied, round) VALUES ('restart', ?, ?, ?, ?)",
-        *(to_json(settings), now, now, number),
-    )
 
 
 def _plain(config: Config) -> Config:

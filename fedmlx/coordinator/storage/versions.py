@@ -2,26 +2,23 @@
 
 import hashlib
 import logging
-import sqlite3
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import msgspec
 
 from fedmlx import files
+from fedmlx.causes import Cause
+from fedmlx.config import Config
+from fedmlx.coordinator.storage import assignments, members
 from fedmlx.coordinator.storage.folder import StateFolder
-from fedmlx.coordinator.storage.store import Store, Transaction
+from fedmlx.coordinator.storage.store import Row, Store, Transaction
 from fedmlx.errors import FedmlxError
 from fedmlx.protocol.keys import Identity
 
-if TYPE_CHECKING:
-    from fedmlx.config import Config
-
 log = logging.getLogger(__name__)
-
-Kind = Literal["start", "statistics", "train", "evaluate", "rollback"]
 
 _SELECT = "SELECT v.*, weights_digest, training_digest, metrics, validation, kept"
 _ALL = f"{_SELECT} FROM versions v JOIN checkpoints c ON c.id = v.checkpoint"
@@ -48,7 +45,7 @@ class Contribution(msgspec.Struct, frozen=True):
     terms: str
 
     @classmethod
-    def of(cls, row: sqlite3.Row) -> "Contribution":
+    def of(cls, row: Row) -> "Contribution":
         terms = msgspec.msgpack.encode([row[column] for column in _TERMS + _TERMS_OF_UPDATE])
         return cls(row["client"], row["token"], sha256(row["signed"]), sha256(terms))
 
@@ -60,7 +57,7 @@ class Record(msgspec.Struct, frozen=True):
     previous: str | None
     version: int
     parent: int | None
-    kind: Kind
+    kind: str
     round: int
     checkpoint: int
     started: float
@@ -80,14 +77,14 @@ class Record(msgspec.Struct, frozen=True):
 @dataclass(frozen=True)
 class Version:
     id: int
-    kind: Kind
+    kind: str  # "start", "rollback", or the job that made it
     round: int
     checkpoint: int
     digests: tuple[str, str]  # of the weights, and of the training state
     metrics: dict[str, float | None]
 
     @classmethod
-    def of(cls, row: sqlite3.Row) -> "Version":
+    def of(cls, row: Row) -> "Version":
         metrics = msgspec.json.decode(row["metrics"]) | msgspec.json.decode(row["validation"] or "{}")
         digests = (row["weights_digest"], row["training_digest"])
         return cls(row["id"], row["kind"], row["round"], row["checkpoint"], digests, metrics)
@@ -111,7 +108,7 @@ async def by_id(db: Transaction, version: int) -> Version:
     return Version.of((await db.run(f"{_ALL} WHERE v.id = ?", version))[0])
 
 
-async def rounds(db: Transaction, span: tuple[int, int]) -> list[sqlite3.Row]:
+async def rounds(db: Transaction, span: tuple[int, int]) -> list[Row]:
     """The rounds that lead to the present model, from and to these versions."""
     return await db.run(f"{_ALL} WHERE v.id BETWEEN ? AND ? AND kind = 'train' AND NOT abandoned ORDER BY v.id", *span)
 
@@ -126,6 +123,12 @@ async def since(db: Transaction, number: int) -> list[tuple[int, int]]:
     return [(row["round"], row["id"]) for row in reversed(rows)]
 
 
+async def kinds(db: Transaction, number: int) -> list[str]:
+    """Those of a round's versions, newest first."""
+    rows = await db.run("SELECT kind FROM versions WHERE round = ? AND NOT abandoned ORDER BY id DESC", number)
+    return [kind for (kind,) in rows]
+
+
 async def reach(db: Transaction, number: int) -> float:
     """How far averaging could have moved the model since that round: the sum of each round's longest update."""
     longest = "SELECT max(norm) FROM assignments JOIN updates USING (token) WHERE committed = ?"
@@ -138,7 +141,7 @@ async def kept(db: Transaction) -> dict[int, Version]:
     return dict(sorted({version.round: version for version in found}.items()))
 
 
-async def settled(db: Transaction, config: "Config", head: Version) -> int:
+async def settled(db: Transaction, config: Config, head: Version) -> int:
     """The round up to which every metric is final. Clients validate a version with the work that starts from it."""
     if not config.evaluation.validation or head.kind == "evaluate":
         return head.round
@@ -189,14 +192,17 @@ async def append(
     identity: Identity,
     *,
     parent: int | None,
-    kind: Kind,
+    kind: str,
     number: int,
     checkpoint: int,
-    span: tuple[float, float],
+    now: float,
     traffic: tuple[int, int] = (0, 0),
-    updates: Sequence[sqlite3.Row] = (),
+    tokens: Sequence[str] = (),
 ) -> Version:
-    """Add a version. Its signed record names the record before it, its files, and every update that went into it."""
+    """Add a version, and accept the updates with these `tokens`. Its signed record names them, and its files."""
+    held = {row["token"]: row for row in await assignments.undecided(db)}
+    updates = [held[token] for token in tokens]
+    span = (min((row["assigned"] for row in updates), default=now), now)
     last = await db.one("SELECT id, record FROM versions ORDER BY id DESC LIMIT 1")
     saved = (await db.run("SELECT * FROM checkpoints WHERE id = ?", checkpoint))[0]
     version = last["id"] + 1 if last else 1
@@ -219,7 +225,7 @@ async def append(
             layout=await fact_digest(db, "layout"),
             metrics=msgspec.json.decode(saved["metrics"]),
             validated=[row["id"] for row in await db.run(_VALIDATED, version - 1)],
-            revoked=[row["name"] for row in await db.run("SELECT name FROM clients WHERE revoked IS NOT NULL")],
+            revoked=await members.revoked(db),
             updates=[Contribution.of(row) for row in updates],
         )
     )
@@ -227,10 +233,11 @@ async def append(
         "INSERT INTO versions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0)",
         *(version, parent, kind, number, checkpoint, *span, *traffic, record, identity.sign(SIGNED_AS + record)),
     )
+    await assignments.accept(db, tokens, version, now)
     return await by_id(db, version)
 
 
-async def prune(db: Transaction, config: "Config") -> set[int]:
+async def prune(db: Transaction, config: Config) -> set[int]:
     """Give up all checkpoints but the start, the last few, the best, those that may yet be, and those in use.
 
     Returns those.
@@ -246,29 +253,14 @@ async def prune(db: Transaction, config: "Config") -> set[int]:
     return ids
 
 
-async def end_assignments(db: Transaction, reason: str, now: float) -> None:
-    """All that have no verdict, while no daemon holds them."""
-    await db.run(
-        "UPDATE assignments SET verdict = 'not_needed', reason = ?, closed = ? WHERE verdict IS NULL", reason, now
-    )
-
-
 async def rollback(store: Store, number: int) -> None:
     """Make a kept round the newest again. Later rounds leave the history, but not the chain."""
-    folder = store.folder
-    with folder.held():
+    async with store.locked():
         async with store.writing() as db:
             target, now = await choose(db, number), time.time()
-            target.check(folder)
+            target.check(store.folder)
             await db.run("UPDATE versions SET abandoned = 1 WHERE round > ?", number)
-            await end_assignments(db, "rolled back", now)
-            await append(
-                db,
-                folder.identity,
-                parent=target.id,
-                kind="rollback",
-                number=number,
-                checkpoint=target.checkpoint,
-                span=(now, now),
-            )
-        folder.status.unlink(missing_ok=True)
+            await assignments.close_all(db, Cause("rolled_back", "rolled back"), now)
+            identity, checkpoint = store.folder.identity, target.checkpoint
+            await append(db, identity, parent=target.id, kind="rollback", number=number, checkpoint=checkpoint, now=now)
+        store.folder.status.unlink(missing_ok=True)

@@ -22,7 +22,7 @@ Reduce: TypeAlias = Callable[[str, np.ndarray], np.ndarray]
 
 
 class Update:
-    """One client's answer, as an aggregation rule sees it. Its tensors are read from disk when they are asked for.
+    """One client's update, as an aggregation rule sees it. Its tensors are read when they are asked for.
 
     Attributes:
         name: The client's name.
@@ -31,7 +31,7 @@ class Update:
     """
 
     def __init__(
-        self, name: str, examples: float, staleness: int, path: Path, codecs: Mapping[str, tuple[Codec, Shape]]
+        self, name: str, examples: float, staleness: int, path: Path | bytes, codecs: Mapping[str, tuple[Codec, Shape]]
     ) -> None:
         self.name, self.examples, self.staleness = name, examples, staleness
         self._file, self._codecs = TensorFile(path), codecs
@@ -83,7 +83,7 @@ class RuleContext:
 Rule: TypeAlias = Callable[[Sequence[Update], RuleContext], Mapping[str, Any]]
 
 
-class Bearing(NamedTuple):
+class Alignment(NamedTuple):
     """How an update stands to its round: its norm before clipping, and its angle to the aggregate in degrees."""
 
     norm: float
@@ -129,8 +129,8 @@ class Cohort:
         by_name = {name: (shares * self.discounts(name)).astype(np.float32) for name in self._shapes}
         return lambda name, stack: np.einsum("i,ij->j", by_name[name], stack)
 
-    def fold(self, reduce: Reduce, settled: Mapping[str, np.ndarray] = {}) -> tuple[Arrays, list[Bearing]]:
-        """The aggregate change to each tensor, by `reduce` unless it is `settled`, and each update's bearing."""
+    def fold(self, reduce: Reduce, settled: Mapping[str, np.ndarray] = {}) -> tuple[Arrays, list[Alignment]]:
+        """The aggregate change to each tensor, by `reduce` unless it is `settled`, and each update's alignment."""
         result = {name: np.empty(shape, np.float32) for name, shape in self._shapes.items() if name not in settled}
         result |= settled
         squares, products, length = np.zeros(len(self.updates)), np.zeros(len(self.updates)), 0.0
@@ -144,6 +144,6 @@ class Cohort:
         with np.errstate(all="ignore"):
             angles = np.degrees(np.arccos(np.clip(products / np.sqrt(squares * length), -1, 1))).tolist()
         return result, [
-            Bearing(math.sqrt(square) / update._scale, angle if math.isfinite(angle) else None)
+            Alignment(math.sqrt(square) / update._scale, angle if math.isfinite(angle) else None)
             for update, square, angle in zip(self.updates, squares.tolist(), angles, strict=True)
         ]

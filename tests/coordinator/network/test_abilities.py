@@ -86,14 +86,14 @@ async def test_an_agent_refuses_by_name_an_assignment_that_it_is_given_all_the_s
     tmp_path, monkeypatch, caplog, change, name
 ):
     async with rig(tmp_path, linear.config(1, rounds={"min_clients": 1})) as fleet:
-        send = fleet.daemon._gateway.send
+        send = fleet.daemon.fleet.gateway.send
 
         def careless(member, message):
             if isinstance(message, Orders) and (given := message.assignment):
                 message = replace(message, assignment=replace(given, **change(given)))
             send(member, message)
 
-        monkeypatch.setattr(fleet.daemon._gateway, "send", careless)
+        monkeypatch.setattr(fleet.daemon.fleet.gateway, "send", careless)
         agent = await fleet.agent("a")
         (reason,), *_ = await until(lambda: query(fleet.state, "SELECT reason FROM assignments WHERE verdict NOTNULL"))
     assert reason.startswith("upgrade fedmlx") and reason.endswith(name) and f"round 1: {reason}" in caplog.text

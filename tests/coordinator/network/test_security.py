@@ -171,7 +171,7 @@ async def test_revoking_voids_a_held_update_and_shuts_the_client_out(tmp_path, d
         await asyncio.sleep(delay)
         good.send(good.update(await good.assignment()))
         assert (await good.assignment()).round == 2
-        np.testing.assert_allclose(linear.vector(fleet.run.ledger.checkpoint.weights), linear.START + 0.25, atol=1e-6)
+        np.testing.assert_allclose(linear.vector(fleet.run.checkpoint.weights), linear.START + 0.25, atol=1e-6)
         with pytest.raises(FedmlxError, match="revoked"):
             await bad.receive(lambda message: isinstance(message, Orders) and message.assignment)
         bad.send(update)

@@ -62,7 +62,7 @@ def shown(fleet):
 async def durations(fleet):
     """Of each round but the first, to the end of the run."""
     ends = []
-    for number in range(1, fleet.run.ledger.config.rounds.total + 1):
+    for number in range(1, fleet.run.config.rounds.total + 1):
         await until(lambda number=number: fleet.rounds_done() >= number)
         ends.append(now())
     await fleet.running

@@ -32,7 +32,7 @@ async def test_a_deadline_allows_for_an_earlier_version_that_is_still_crossing(t
         await until(fleet.rounds_done)
         fast.link.cut(3600)
         await asyncio.sleep(60)
-        assert fleet.daemon._rounds.waiting_for(now()) == "updates from b"
+        assert fleet.daemon.loop._rounds.waiting_for(now()).words == "updates from b"
 
 
 @pytest.mark.parametrize("embedded", [False, True])
@@ -110,5 +110,5 @@ async def test_an_honest_client_of_a_broker_that_reorders_is_no_flood(tmp_path):
         fleet.broker._delays = lambda topic, packet: (rng.random() * 0.005,)
         await fleet.agent("a", range(3), link=fleet.broker.link(*[[Line(8, 0.005)] for _ in "io"]))
         await fleet.running
-        await fleet.daemon.house.save()
+        await fleet.daemon.housekeeping.save()
         assert query(fleet.state, "SELECT reason FROM refusals") == []

@@ -2,9 +2,11 @@
 
 import random
 from collections import Counter
-from dataclasses import replace
 from itertools import count
 
+from msgspec.structs import replace
+
+from fedmlx.causes import Cause
 from fedmlx.config import parse
 from fedmlx.coordinator.rounds.events import (
     Aborted,
@@ -17,9 +19,9 @@ from fedmlx.coordinator.rounds.events import (
     Hold,
     Link,
     Online,
+    Plan,
     Refused,
     Revoked,
-    Stage,
     Tick,
 )
 from fedmlx.coordinator.rounds.state_machine import Rounds
@@ -50,12 +52,14 @@ class World:
         self.clients = [f"c{n}" for n in range(fewest + rng.randint(0, 4))]
         self.tokens, self.now, self.stormy = map(str, count()), 0.0, True
         # What is durable, and so survives a crash.
-        self.stage, self.tickets, self.verdicts, self.expected, self.commits = Stage(0, 1, "train"), {}, {}, set(), []
+        self.plan, self.assignments, self.verdicts, self.expected, self.commits = Plan(0, 1, "train"), {}, {}, set(), []
         self.restart()
 
     def restart(self):
-        undecided = [replace(t, deadline=self.now + 50) for t in self.tickets.values() if t.token not in self.verdicts]
-        self.rounds = Rounds(self.config, self.stage, undecided, self.expected, self.tokens.__next__, self.now)
+        undecided = [
+            replace(t, deadline=self.now + 50) for t in self.assignments.values() if t.token not in self.verdicts
+        ]
+        self.rounds = Rounds(self.config, self.plan, undecided, self.expected, self.tokens.__next__, self.now)
 
     def maybe_crash(self):
         if self.stormy and self.rng.random() < 0.03:
@@ -72,49 +76,49 @@ class World:
             self.expected = self.rounds.expected
             for effect in effects:
                 match effect:
-                    case Assign(tickets):
-                        assert all(t.stage == self.stage for t in tickets), (
+                    case Assign(assignments):
+                        assert all(t.plan == self.plan for t in assignments), (
                             "a version was announced before it was durable"
                         )
-                        assert not self.tickets.keys() & {t.token for t in tickets}
-                        self.tickets |= {t.token: t for t in tickets}
-                    case Hold(ticket):
-                        assert not self.tickets[ticket.token].held
-                        self.tickets[ticket.token] = ticket
-                    case Close(ticket, outcome):
-                        self.decide(ticket.token, outcome)
+                        assert not self.assignments.keys() & {t.token for t in assignments}
+                        self.assignments |= {t.token: t for t in assignments}
+                    case Hold(assignment):
+                        assert not self.assignments[assignment.token].held
+                        self.assignments[assignment.token] = assignment
+                    case Close(assignment, outcome):
+                        self.decide(assignment.token, outcome)
                     case Commit():
                         event = self.commit(effect)
             self.maybe_crash()
-        working = Counter(t.client for t in self.rounds.tickets.values() if not t.held)
+        working = Counter(t.client for t in self.rounds.assignments.values() if not t.held)
         assert max(working.values(), default=0) <= 1, "a client has two assignments at once"
 
     def commit(self, commit):
         self.maybe_crash()
         if self.stormy and self.rng.random() < 0.1:
-            return Aborted((Refused(self.rng.choice(commit.tickets).token, "revoked"),))
+            return Aborted((Refused(self.rng.choice(commit.assignments).token, Cause("revoked", "revoked")),))
         settings, fewest = self.config.aggregation, self.config.rounds.min_clients
         buffered = settings.mode == "buffered"
-        assert commit.stage == self.stage
-        assert len({t.client for t in commit.tickets}) >= (min(fewest, settings.buffer) if buffered else fewest)
-        for ticket in commit.tickets:
-            assert self.tickets[ticket.token].held
-            assert self.stage.round - ticket.stage.round <= (settings.max_staleness if buffered else 0)
-            self.decide(ticket.token, "accepted")
-        self.commits.append(self.stage.round)
-        self.stage = Stage(self.stage.version + 1, self.stage.round + 1, "train" if self.stage.round < TOTAL else None)
-        return Committed(self.stage)
+        assert commit.plan == self.plan
+        assert len({t.client for t in commit.assignments}) >= (min(fewest, settings.buffer) if buffered else fewest)
+        for assignment in commit.assignments:
+            assert self.assignments[assignment.token].held
+            assert self.plan.round - assignment.plan.round <= (settings.max_staleness if buffered else 0)
+            self.decide(assignment.token, "accepted")
+        self.commits.append(self.plan.round)
+        self.plan = Plan(self.plan.version + 1, self.plan.round + 1, "train" if self.plan.round < TOTAL else None)
+        return Committed(self.plan)
 
     def storm(self):
         rng = self.rng
         self.now += rng.choice([0, 0, 0.5, 3, 60])
-        recent = list(self.tickets)[-8:] or ["unknown"]  # decided ones too: anything may arrive twice, or late
+        recent = list(self.assignments)[-8:] or ["unknown"]  # decided ones too: anything may arrive twice, or late
         client, token = rng.choice(self.clients), rng.choice(recent)
         events = [
             Online(client),
             Gone(client),
             Delivered(token),
-            Refused(token, "bad"),
+            Refused(token, Cause("bad", "bad")),
             Revoked(client),
             Link(False),
             Link(True),
@@ -131,9 +135,9 @@ class World:
         for event in (Link(True), *map(Online, self.clients), Tick()):
             self.feed(event)
         for _ in range(500):
-            if self.stage.job is None:
+            if self.plan.job is None:
                 return
-            if pending := [t.token for t in self.rounds.tickets.values() if not t.held]:
+            if pending := [t.token for t in self.rounds.assignments.values() if not t.held]:
                 self.feed(Delivered(self.rng.choice(pending)))
             else:
                 self.now = self.rounds.wake_at(self.now)
@@ -149,6 +153,6 @@ def test_every_run_ends_with_each_round_once_and_a_verdict_for_each_assignment()
             world.storm()
         world.calm()
         assert world.commits == list(range(1, TOTAL + 1)), seed
-        assert world.verdicts.keys() == world.tickets.keys(), seed
+        assert world.verdicts.keys() == world.assignments.keys(), seed
         seen.update(world.verdicts.values())
     assert min(seen[verdict] for verdict in ("accepted", "refused", "not_needed")) > 500

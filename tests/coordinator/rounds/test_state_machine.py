@@ -2,6 +2,7 @@
 
 from itertools import count
 
+from fedmlx.causes import Cause
 from fedmlx.config import parse
 from fedmlx.coordinator.rounds.events import (
     Aborted,
@@ -13,21 +14,21 @@ from fedmlx.coordinator.rounds.events import (
     Gone,
     Link,
     Online,
+    Plan,
     Refused,
     Revoked,
-    Stage,
     Tick,
 )
 from fedmlx.coordinator.rounds.state_machine import GRACE, Rounds
 
 
 class Machine:
-    def __init__(self, online="", tickets=(), expected="", number=1, seed=0, aggregation=(), **rounds):
+    def __init__(self, online="", assignments=(), expected="", number=1, seed=0, aggregation=(), **rounds):
         config, tokens = (
             parse({"seed": seed, "rounds": rounds, "aggregation": dict(aggregation)}),
             map(str, count(100 * number)),
         )
-        self.rounds = Rounds(config, Stage(number, number, "train"), tickets, expected, tokens.__next__, 0)
+        self.rounds = Rounds(config, Plan(number, number, "train"), assignments, expected, tokens.__next__, 0)
         self.now, self.effects = 0, []
         self.feed(Link(up=True), *map(Online, online))
 
@@ -36,29 +37,32 @@ class Machine:
         self.effects = [effect for event in events for effect in self.rounds.handle(event, self.now)]
         return self
 
-    def ticket(self, client):
-        return next(t for t in self.rounds.tickets.values() if t.client == client and not t.held)
+    def assignment(self, client):
+        return next(t for t in self.rounds.assignments.values() if t.client == client and not t.held)
 
     def deliver(self, clients):
-        return self.feed(*(Delivered(self.ticket(client).token) for client in clients))
+        return self.feed(*(Delivered(self.assignment(client).token) for client in clients))
 
     def commit(self):
-        number = self.rounds.stage.round + 1
-        return self.feed(Committed(Stage(number, number, "train")))
+        number = self.rounds.plan.round + 1
+        return self.feed(Committed(Plan(number, number, "train")))
 
     def _clients(self, kind):
-        return "".join(t.client for effect in self.effects if isinstance(effect, kind) for t in effect.tickets)
+        return "".join(t.client for effect in self.effects if isinstance(effect, kind) for t in effect.assignments)
 
     drawn = property(lambda self: self._clients(Assign))
     committing = property(lambda self: self._clients(Commit))
-    closed = property(lambda self: {e.ticket.client: e.outcome for e in self.effects if isinstance(e, Close)})
-    waiting = property(lambda self: self.rounds.waiting_for(self.now))
+    closed = property(lambda self: {e.assignment.client: e.outcome for e in self.effects if isinstance(e, Close)})
+    waiting = property(lambda self: self.rounds.waiting_for(self.now).words)
 
 
 def test_events_in_a_batch_do_not_overfill_a_round():
     machine = Machine("abcd", start_with=4, max_clients=2, spare_clients=2)
-    first, second = (machine.rounds.handle(Delivered(machine.ticket(name).token), 0, more=True) for name in "ab")
-    assert not isinstance(first[-1], Commit) and [ticket.client for ticket in second[-1].tickets] == ["a", "b"]
+    first, second = (machine.rounds.handle(Delivered(machine.assignment(name).token), 0, more=True) for name in "ab")
+    assert not isinstance(first[-1], Commit) and [assignment.client for assignment in second[-1].assignments] == [
+        "a",
+        "b",
+    ]
 
 
 def test_round_one_waits_for_start_with_and_says_so():
@@ -75,7 +79,7 @@ def test_a_round_commits_in_name_order_once_all_have_answered():
 
 def test_a_repeated_delivery_counts_once():
     machine = Machine("ab")
-    token = machine.ticket("a").token
+    token = machine.assignment("a").token
     assert len(machine.feed(Delivered(token), Delivered(token)).effects) == 1
 
 
@@ -125,7 +129,7 @@ def test_the_draw_depends_on_the_seed_and_the_round_but_not_on_who_came_first():
 def test_a_refused_client_is_asked_again_after_ever_longer_rests():
     machine, rests = Machine("ab").deliver("a"), []
     for _ in range(4):
-        assert not machine.feed(Refused(machine.ticket("b").token, "NaN")).drawn
+        assert not machine.feed(Refused(machine.assignment("b").token, Cause("nan", "NaN"))).drawn
         rests.append(machine.rounds.wake_at(machine.now) - machine.now)
         assert machine.feed(Tick(), at=machine.now + rests[-1]).drawn == "b"
     assert rests == [1, 2, 4, 8]
@@ -139,8 +143,8 @@ def test_revoking_voids_a_held_update():
 
 def test_an_aborted_commit_keeps_the_other_updates():
     machine = Machine("abc", start_with=3)
-    token = machine.ticket("c").token
-    assert machine.deliver("abc").feed(Aborted((Refused(token, "revoked"),))).committing == "ab"
+    token = machine.assignment("c").token
+    assert machine.deliver("abc").feed(Aborted((Refused(token, Cause("revoked", "revoked")),))).committing == "ab"
 
 
 def test_after_a_restart_the_draw_waits_for_those_who_were_online_but_not_for_ever():
@@ -161,9 +165,9 @@ BUFFERED = {"mode": "buffered", "buffer": 3, "max_staleness": 1}
 
 def test_in_buffered_mode_a_client_trains_again_at_once_with_a_new_seed():
     machine = Machine("ab", aggregation=BUFFERED)
-    first = machine.ticket("a")
+    first = machine.assignment("a")
     assert machine.deliver("a").drawn == "a"
-    assert machine.ticket("a").stage == first.stage and machine.ticket("a").seed != first.seed
+    assert machine.assignment("a").plan == first.plan and machine.assignment("a").seed != first.seed
 
 
 def test_one_fast_client_cannot_fill_a_buffer_alone():

@@ -15,7 +15,7 @@ FOR_EVER = 10**6
 
 
 async def notices(fleet):
-    fleet.daemon.house.write_status()
+    fleet.daemon.housekeeping.write_status()
     clients = (await reports.status(fleet.run.store))["clients"]
     return {client["name"]: client["notice"] for client in clients if client["notice"]}
 
@@ -105,7 +105,7 @@ def test_the_cohorts_are_those_that_waiting_out_every_timeout_would_give(monkeyp
             if machine.committing:
                 found.append(machine.committing)
                 machine.commit()
-            elif working := [t.client for t in machine.rounds.tickets.values() if not t.held and t.client != "c"]:
+            elif working := [t.client for t in machine.rounds.assignments.values() if not t.held and t.client != "c"]:
                 machine.now += 1
                 machine.deliver(working[0])
             else:

@@ -141,7 +141,7 @@ def test_every_reader_sees_every_round_of_a_read_only_state_folder(tmp_path, pro
             async with fleet.coordinator(config, stay=True):
                 for name in "abc":
                     await fleet.agent(name)
-                await until(fleet.daemon.finished.is_set)
+                await until(fleet.daemon.loop.finished.is_set)
                 shutil.copytree(fleet.state, tmp_path / "killed")
             for copy in ("closed", "only the files", "only the folder"):
                 shutil.copytree(fleet.state, tmp_path / copy)

@@ -63,9 +63,7 @@ async def test_a_file_is_on_the_disk_before_any_row_counts_on_it(tmp_path, monke
     async with Coordinator(task, config, state=state) as coordinator:
         async with Agent(task, [0], invite=await coordinator.invite(), name="a", home=home, **floor) as agent:
             await agent.wait()
-        settings = [
-            (await coordinator._run.store.read(f"PRAGMA {name}"))[0][0] for name in ("synchronous", "fullfsync")
-        ]
+        settings = [(await coordinator._run.store.run(f"PRAGMA {name}"))[0][0] for name in ("synchronous", "fullfsync")]
     assert len(kept) == 11 and not [path for path in kept if not kept[path]]
     assert settings == [2, 1]  # SQLite's FULL, the least with which a commit in WAL mode survives
     assert stake == "noise" or disk.keeps(home / "state.safetensors")
@@ -89,4 +87,4 @@ async def test_a_transaction_that_fails_half_way_leaves_nothing(tmp_path):
             async with store.writing() as db:
                 await db.put("first", 1)
                 await db.put("second", 1 / 0)
-        assert not await store.read("SELECT * FROM run")
+        assert not await store.run("SELECT * FROM run")

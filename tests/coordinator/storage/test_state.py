@@ -187,7 +187,7 @@ async def test_one_coordinator_at_a_time_holds_a_folder(tmp_path):
 
 async def test_a_database_from_a_newer_release_is_left_alone(tmp_path):
     await run(tmp_path, 1)
-    assert query(tmp_path, "PRAGMA user_version") == [(1,)] and query(tmp_path, "PRAGMA journal_mode") == [("wal",)]
+    assert query(tmp_path, "PRAGMA user_version") == [(2,)] and query(tmp_path, "PRAGMA journal_mode") == [("wal",)]
     query(tmp_path, "PRAGMA user_version = 99")
     with pytest.raises(FedmlxError, match="newer fedmlx"):
         await run(tmp_path, 2)

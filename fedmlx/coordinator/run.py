@@ -1,0 +1,170 @@
+"""A run in a state folder that this process has locked: its model, its newest version, and how it begins or resumes."""
+
+import asyncio
+import hashlib
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+import mlx.nn as nn
+import msgspec
+
+from fedmlx import files
+from fedmlx.config import Config
+from fedmlx.coordinator import planning, reports
+from fedmlx.coordinator.budget import Budget, open_budget
+from fedmlx.coordinator.control import Control
+from fedmlx.coordinator.early_stopping import WatchedMetric
+from fedmlx.coordinator.rounds.events import Plan
+from fedmlx.coordinator.storage import assignments, checkpoints, versions
+from fedmlx.coordinator.storage.store import Store, Transaction
+from fedmlx.coordinator.storage.stored_settings import StoredSettings
+from fedmlx.coordinator.user_code import Failed, UserCode
+from fedmlx.errors import FedmlxError
+from fedmlx.layout import Layout
+from fedmlx.learning.runtime.thread import compute
+from fedmlx.learning.server.global_model import Checkpoint, GlobalModel
+
+Metrics: TypeAlias = Mapping[str, float | None]
+_EVALUATION = "the task's evaluation"
+
+
+@dataclass(frozen=True)
+class Result:
+    """The end of a run: the model, in eval mode, and the rounds as `fedmlx history --json` gives them."""
+
+    model: nn.Module
+    history: list[dict[str, Any]]
+
+
+async def resume(store: Store, model: GlobalModel) -> None:
+    """Make `model` the one that the stored run began with."""
+    async with store.reading() as db:
+        layout, digest = msgspec.convert(await db.get("layout"), Layout), await db.get("base")
+    base = store.folder.base
+    if not base.is_file() or await asyncio.to_thread(files.digest, base) != digest:
+        raise FedmlxError(f"{base} is missing or damaged; restore it from a backup, or from a client's home")
+    await compute(model.resume, layout, base)
+
+
+class Run:
+    """With `strict`, every error in the task is raised. `wall` is the clock whose times are stored."""
+
+    head: versions.Version
+    checkpoint: Checkpoint  # the head's
+    plan: Plan  # what comes after the head
+    budget: Budget | None
+    settings: StoredSettings
+
+    def __init__(
+        self,
+        store: Store,
+        config: Config,
+        model: GlobalModel,
+        wall: Callable[[], float],
+        strict: bool,
+        least_timeout: float,
+    ) -> None:
+        self.store, self.model, self.wall, self.strict = store, model, wall, strict
+        self.control, self.watched = Control(config), WatchedMetric(store, strict)
+        self.code = UserCode(store, lambda: max(self.config.rounds.timeout, least_timeout), strict)
+        self.failure: Failed | None = None  # that has halted the run, until the next command
+
+    @property
+    def config(self) -> Config:
+        return self.control.config
+
+    async def open(self) -> None:
+        """Begin a run, or take up the stored one."""
+        async with self.store.writing() as db:
+            self.budget = await open_budget(db, self.config, self.model.task, self.model.layout)
+            await self.control.open(db)
+            head, unevaluated = await versions.head(db), await db.get("unevaluated")
+        self.settings = StoredSettings(self.store.folder, self.control.chosen)
+        await (self._begin() if head is None else self._resume(head, unevaluated != head.checkpoint))
+        async with self.store.writing() as db:
+            self.model.warm = await db.get("warm") or []
+            await self.settings.open(db)
+            rolled_back = self.head.kind == "rollback"
+            self._called = self.head.round if rolled_back else await versions.settled(db, self.config, self.head)
+            await self.replan(db, between=not await assignments.undecided(db))
+
+    async def _begin(self) -> None:
+        """It evaluates at once, to find a bad test file or a misspelt metric now and not after the first round."""
+        self.checkpoint, base = await compute(self.model.begin)
+        metrics: Metrics | None = {}
+        if await self._load_test_data():
+            metrics = await self.code.observe_start(_EVALUATION, partial(self.model.evaluate, self.checkpoint.weights))
+        await self.watched.check_start(self.config, metrics)
+        folder = self.store.folder
+        await asyncio.to_thread(folder.write, folder.base, base)
+        saved = await checkpoints.save(self.store, self.checkpoint)
+        async with self.store.writing() as db:
+            await db.put("layout", self.model.layout)
+            await db.put("base", hashlib.sha256(base).hexdigest())
+            await db.put("warm", self.model.warm)
+            await self.settings.store(db)
+            await saved.record(db, metrics or {}, evaluated=metrics is not None)
+            self.head = await versions.append(
+                db, folder.identity, parent=None, kind="start", number=0, checkpoint=saved.id, now=self.wall()
+            )
+
+    async def _resume(self, head: versions.Version, evaluate: bool) -> None:
+        self.head = head
+        await resume(self.store, self.model)
+        await self.reload_checkpoint()
+        if not await self._load_test_data() or evaluate:
+            metrics = await self.evaluate(self.checkpoint, "the run resumes all the same", " at the start")
+            await self.watched.check_start(self.config, metrics)
+
+    async def _load_test_data(self) -> bool:
+        if wanted := self.config.evaluation.data is not None:
+            await self.code.load("the task's load", self.model.load_test_data)
+        return wanted
+
+    async def reload_checkpoint(self) -> None:
+        """As after a step that is not committed, since a step uses the checkpoint up."""
+        self.checkpoint = await checkpoints.load(self.store.folder, self.head)
+
+    async def evaluate(self, checkpoint: Checkpoint, consequence: str, occasion: str = "") -> Metrics | None:
+        """The central metrics, or None if the task's evaluation fails."""
+        if self.config.evaluation.data is None:
+            return {}
+        evaluate = partial(self.model.evaluate, checkpoint.weights)
+        return await self.code.observe(_EVALUATION, evaluate, consequence, occasion)
+
+    async def replan(self, db: Transaction, between: bool = True) -> None:
+        """Decide what comes after the head. `between` rounds, that is after carrying out any commands that wait."""
+        if between and await self.control.apply(db, self.head.round, self.wall()):
+            self.failure = None
+            self.settings.put_in_force(self.control.chosen)
+            await db.put("total", self.config.rounds.total)
+        self.model.config = self.config
+        self.plan = await planning.after(self.head, db, self.model.task, self.control, self.budget)
+        if self.plan.job and not self.plan.optional and await self.settings.announce(db, self.head.round, self.wall()):
+            await db.put("total", self.config.rounds.total)
+            if self.budget:
+                await self.budget.save(db)
+
+    async def result(self) -> Result:
+        return Result(await compute(self.model.holding, self.checkpoint.weights), await reports.history(self.store))
+
+    async def call_on_round(self) -> None:
+        """Give `on_round` each round whose metrics have become final."""
+        if (on_round := self.config.on_round) is None:
+            return
+        async with self.store.reading() as db:
+            last, recent = await versions.settled(db, self.config, self.head), await versions.since(db, self._called)
+        for number, version in recent:
+            if number <= last:
+                self._called, (row,) = number, await reports.history(self.store, version)
+                await self.code.observe(
+                    "on_round", partial(_call, on_round, row), f"round {number} counts all the same"
+                )
+
+
+def _call(on_round: Callable[[Any], object], row: dict[str, Any]) -> None:
+    if inspect.iscoroutine(result := on_round(row)):  # from an `async def`, which would otherwise never run
+        asyncio.run(result)

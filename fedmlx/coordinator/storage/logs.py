@@ -1,0 +1,40 @@
+"""The two logs in the database: changes to the run, and what was refused."""
+
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import msgspec
+
+from fedmlx.causes import Cause
+from fedmlx.coordinator.storage.store import Database, Transaction, coded, to_json
+
+MOST_REFUSALS = 1000
+
+
+async def request_change(db: Transaction, kind: str, settings: Mapping[str, Any], now: float) -> int:
+    insert = "INSERT INTO changes (kind, settings, requested) VALUES (?, ?, ?) RETURNING id"
+    return int((await db.run(insert, kind, to_json(settings), now))[0][0])
+
+
+async def pending_changes(db: Database) -> list[tuple[int, Any, dict[str, Any]]]:
+    """Each one's id, kind and settings."""
+    rows = await db.run("SELECT id, kind, settings FROM changes WHERE applied IS NULL ORDER BY id")
+    return [(change, kind, msgspec.json.decode(settings)) for change, kind, settings in rows]
+
+
+async def mark_applied(db: Transaction, change: int, number: int, now: float, refusal: str | None = None) -> None:
+    await db.run("UPDATE changes SET applied = ?, round = ?, refusal = ? WHERE id = ?", now, number, refusal, change)
+
+
+async def add_refusals(db: Transaction, refusals: Iterable[tuple[str, Cause, int]]) -> None:
+    """Each is a client, a cause and how often it came. Only the newest rows are kept."""
+    await db.each(
+        "INSERT INTO refusals VALUES (?, ?, ?, ?, ?) "
+        "ON CONFLICT DO UPDATE SET count = count + excluded.count, last = excluded.last, cause = excluded.cause",
+        [(client, cause.words, count, time.time(), coded(cause)) for client, cause, count in refusals],
+    )
+    await db.run(
+        "DELETE FROM refusals WHERE rowid IN (SELECT rowid FROM refusals ORDER BY last DESC LIMIT -1 OFFSET ?)",
+        MOST_REFUSALS,
+    )

@@ -1,0 +1,51 @@
+"""What a kind of job must say. Only `when`, `wanted` and `perform` have no default."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Literal
+
+from fedmlx.causes import Cause
+from fedmlx.config import Config
+from fedmlx.layout import Layout
+from fedmlx.learning.local.learner import Learner, Product, Work
+from fedmlx.learning.server.contribution import Contribution
+from fedmlx.learning.server.global_model import Checkpoint, GlobalModel
+from fedmlx.learning.server.step import Combined, Round
+from fedmlx.task import Task
+
+
+class JobKind(ABC):
+    # A job "before" round 1 or "after" the last round runs once, and asks every client that is online. One that comes
+    # before waits for rounds.min_clients of them. One that comes after makes do with those that are there.
+    when: Literal["before", "rounds", "after"]
+    validates = False  # whether its updates report on held-out data, which the commit then pools
+
+    @abstractmethod
+    def wanted(self, task: Task, config: Config) -> bool:
+        """Whether this run has the job at all."""
+
+    @abstractmethod
+    def perform(self, learner: Learner, work: Work, examples: int | float) -> Product:
+        """On a client, whose data is `work.data`. `learner.restore` puts the assigned version in `learner.model`."""
+
+    def size_limit(self, layout: Layout, compression: str) -> int:
+        """The most bytes of tensors that an update may have. With 0 it has none, and is not given to `check`."""
+        return 0
+
+    def check(self, contribution: Contribution, layout: Layout) -> Cause | None:
+        """Why its tensors are refused, if they are. They may come from a faulty or hostile client."""
+        return None
+
+    def compare(self, contributions: Sequence[Contribution]) -> dict[str, Cause]:
+        """The tokens of those that are refused once all are in, since they do not fit with the others."""
+        return {}
+
+    def user_code(self, config: Config) -> str | None:
+        """Which of the user's functions `combine` calls, if any, as messages name it."""
+        return None
+
+    def combine(
+        self, model: GlobalModel, before: Checkpoint, contributions: Sequence[Contribution], round: Round
+    ) -> Combined | None:
+        """On the coordinator, in name order. `Combined(before, metrics)` only records figures, and None nothing."""
+        return None

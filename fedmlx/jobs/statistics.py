@@ -1,0 +1,102 @@
+"""Before round 1, clients sum statistics of their data, and the task's `prepare` stores the totals in the model."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+
+import mlx.core as mx
+import numpy as np
+import safetensors.numpy
+
+from fedmlx.causes import Cause
+from fedmlx.config import Config
+from fedmlx.errors import FedmlxError, listing
+from fedmlx.jobs.kind import JobKind
+from fedmlx.layout import Layout, mismatches
+from fedmlx.learning import tensors
+from fedmlx.learning.local.learner import Learner, Product, Work
+from fedmlx.learning.server import screening
+from fedmlx.learning.server.contribution import Contribution
+from fedmlx.learning.server.global_model import Checkpoint, Diverged, GlobalModel, not_finite
+from fedmlx.learning.server.step import Combined, Round
+from fedmlx.learning.server.tensor_file import TensorFile
+from fedmlx.protocol.limits import MAX_STATISTICS
+from fedmlx.task import Task
+
+log = logging.getLogger(__name__)
+
+
+class Statistics(JobKind):
+    when = "before"
+
+    def wanted(self, task: Task, config: Config) -> bool:
+        return task.statistics is not None
+
+    def perform(self, learner: Learner, work: Work, examples: int | float) -> Product:
+        if learner.task.statistics is None:
+            raise FedmlxError("the coordinator asks for statistics, which this client's task lacks")
+        sums = learner.task.statistics(work.data)
+        if not hasattr(sums, "items"):
+            raise FedmlxError(f"the task's statistics gives a {type(sums).__name__}; it must give a dict of arrays")
+        arrays = {str(name): tensors.numeric(value, f"the task's statistic {name!r}") for name, value in sums.items()}
+        exact = {name: np.array(value, np.float64, order="C") for name, value in arrays.items()}
+        return Product(examples=examples, update=safetensors.numpy.save(exact))
+
+    def size_limit(self, layout: Layout, compression: str) -> int:
+        return MAX_STATISTICS
+
+    def check(self, contribution: Contribution, layout: Layout) -> Cause | None:
+        file = TensorFile.checked(contribution.tensors)
+        if empty := [name for name, shape in file.shapes.items() if 0 in shape]:
+            return Cause("wrong_shapes", f"{listing(empty)} holds no numbers")
+        allowed = dict.fromkeys(file.shapes, ("F64", 1e100))
+        return screening.first_fault(
+            file, allowed, Cause("bad_statistics", "check its data, and the task's statistics")
+        )
+
+    def compare(self, contributions: Sequence[Contribution]) -> dict[str, Cause]:
+        """Nothing declares the shapes of statistics, so those of most clients are taken to be right."""
+        shapes = {c.token: str(sorted(TensorFile(c.tensors).shapes.items())) for c in contributions}
+        (first, most), *others = Counter(shapes.values()).most_common(2)
+        usual = None if others and others[0][1] == most else first  # in a tie, nobody is known to be right
+        words = "its statistics have other names or shapes than other clients' have: "
+        return {token: Cause("wrong_shapes", words + own) for token, own in shapes.items() if own != usual}
+
+    def user_code(self, config: Config) -> str:
+        return "the task's prepare"
+
+    def combine(
+        self, model: GlobalModel, before: Checkpoint, contributions: Sequence[Contribution], round: Round
+    ) -> Combined:
+        """Whatever `prepare` changes is published with every version."""
+        assert model.task.prepare is not None
+        totals: dict[str, np.ndarray] = {}
+        for file in (TensorFile(contribution.tensors) for contribution in contributions):
+            totals = {name: file.whole(name) + totals.get(name, 0) for name in file.shapes}
+        module = model.holding(before.weights)
+        old = tensors.flatten(module.parameters())
+        with np.errstate(all="ignore"):
+            returned: object = model.task.prepare(module, totals)
+        new = tensors.flatten(module.parameters())
+        shapes = [{name: list(value.shape) for name, value in side.items()} for side in (new, old)]
+        if wrong := mismatches(shapes[0], shapes[1], "in the model as built"):
+            raise FedmlxError(f"the task's prepare must store mx.arrays of the model's own shapes: {listing(wrong)}")
+        new = {name: tensors.as_array(value).astype(old[name].dtype) for name, value in new.items()}
+        changed = {name: value for name, value in new.items() if not mx.array_equal(value, old[name])}
+        if not changed and returned is not None and returned is not module:
+            log.warning("the task's prepare changed no tensor, and what it returns is ignored; assign to the model")
+        if kept := [name for name in model.warm if name in changed]:
+            log.warning(
+                "model.weights holds %s, and the other weights were trained with that, so what prepare gives is not "
+                "used there. To use it, leave that out of the file",
+                listing(kept),
+            )
+        changed = {name: value for name, value in changed.items() if name not in kept}
+        if changed and model.config.model.weights:
+            log.warning("prepare sets %s, so the model no longer computes what model.weights did", listing(changed))
+        if broken := not_finite(changed):
+            raise Diverged(f"the task's prepare would leave NaN or infinity in {listing(broken)}")
+        return Combined(Checkpoint(before.weights | changed, before.training).evaluated(), {})
+
+
+KIND = Statistics()

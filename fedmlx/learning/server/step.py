@@ -1,0 +1,159 @@
+"""A round of training on the coordinator: fold the contributions into one change, and take the server's step."""
+
+import math
+import statistics
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import mlx.core as mx
+import mlx.optimizers as optim
+import numpy as np
+
+from fedmlx.config import Config
+from fedmlx.errors import FedmlxError, listing
+from fedmlx.layout import SHARED, Layout, mismatches
+from fedmlx.learning import differences, optimizers, rules, schedules, tensors
+from fedmlx.learning.runtime import hardware
+from fedmlx.learning.server import screening
+from fedmlx.learning.server.contribution import Contribution
+from fedmlx.learning.server.fold import Alignment, Arrays, Cohort, Rule, RuleContext, Update
+from fedmlx.learning.server.global_model import Checkpoint, Diverged, GlobalModel, not_finite
+from fedmlx.learning.tensors import Tensors
+from fedmlx.privacy import noise
+
+_MASTER, _RULE = "master/", "rule/"
+
+
+class Round(NamedTuple):
+    """What is known of the round that is being committed, beside its contributions."""
+
+    number: int
+    members: int  # of the federation
+    noise_multiplier: float  # 0 unless the run is private
+
+
+class Combined(NamedTuple):
+    """What a round's contributions come to. The metrics are stored with the checkpoint."""
+
+    checkpoint: Checkpoint
+    metrics: dict[str, float | None]
+    alignments: Sequence[Alignment] = ()
+
+
+def counts(contributions: Sequence[Contribution], config: Config) -> list[float]:
+    """After the cap. A client that withholds its count weighs as the median one does."""
+    given = [c.examples and min(c.examples, config.aggregation.max_examples or math.inf) for c in contributions]
+    usual = statistics.median([count for count in given if count] or [1])
+    return [count or usual for count in given]
+
+
+def take(model: GlobalModel, before: Checkpoint, contributions: Sequence[Contribution], round: Round) -> Combined:
+    """To save memory, it uses `before` up."""
+    config, layout = model.config, model.layout
+    context = RuleContext(
+        round=round.number,
+        clients=round.members,
+        names=layout.named("trained"),
+        state={name: np.array(value) for name, value in tensors.under(_RULE, before.training).items()},
+        shared={name: np.array(value) for name, value in tensors.under(SHARED, before.weights).items()},
+    )
+    weights = tensors.without(SHARED, before.weights)
+    tensors.assign(model.module, weights)  # so that it keeps no older ones alive
+    origins = {name: np.array(weights[name].astype(mx.float32)) for name in layout.named("averaged")}
+    changes, alignments = _fold(config, layout, contributions, origins, context, round)
+    with hardware.using("cpu", config.client.threads):  # the same bits on a Mac with or without a busy GPU
+        for name, origin in origins.items():
+            change = changes.pop(name)
+            value = origin if name in model.frozen_statistics else origin + change
+            value = np.maximum(value, 0) if name.endswith("running_var") else value  # after noise, or an attack
+            weights[name] = mx.array(value).astype(weights[name].dtype)
+        masters, training, metrics = _optimize(config, layout, before, changes, round.number)
+        weights |= tensors.prefixed(SHARED, context.shared)
+        setting, difference = config.server.compression, None
+        if setting == "none":
+            published = {name: value.astype(weights[name].dtype) for name, value in masters.items()}
+        else:
+            published, parts = differences.towards(setting, weights, masters)
+            difference = {name: value for name, value in weights.items() if name not in masters} | parts
+        lossy = (name for name in masters if difference or weights[name].dtype != mx.float32)
+        training |= {_MASTER + name: masters[name] for name in lossy} | tensors.prefixed(_RULE, context.state)
+        after = Checkpoint(weights | published, training, difference).evaluated()
+        if broken := not_finite(after.weights):
+            raise _diverged(config, layout, broken)
+        return Combined(after, metrics, alignments)
+
+
+def _fold(
+    config: Config,
+    layout: Layout,
+    contributions: Sequence[Contribution],
+    origins: Arrays,
+    context: RuleContext,
+    round: Round,
+) -> tuple[Arrays, list[Alignment]]:
+    codecs = {code: screening.codecs(layout, code) for code in {c.compression for c in contributions}}
+    updates = [
+        Update(c.client, count, round.number - c.round, c.tensors, codecs[c.compression])
+        for c, count in zip(contributions, counts(contributions, config), strict=True)
+    ]
+    shapes = {name: layout.tensors[name].shape for name in layout.named("trained", "averaged")}
+    cohort, rule = Cohort(updates, shapes, origins), config.aggregation.rule
+    central = config.privacy if config.privacy and config.privacy.noise == "coordinator" else None
+    if bound := (central or config.aggregation).clip_norm:
+        cohort.clip(bound)
+    reduce = rules.reducer("weighted" if callable(rule) else rule, cohort, config)
+    changes, alignments = cohort.fold(reduce, _by_own_rule(rule, layout, updates, context) if callable(rule) else {})
+    if central:
+        for change in changes.values():
+            noise.add(change, round.noise_multiplier * central.clip_norm / central.denominator)
+    return changes, alignments
+
+
+def _by_own_rule(rule: Rule, layout: Layout, updates: Sequence[Update], context: RuleContext) -> Arrays:
+    result = rule(updates, context)
+    if not hasattr(result, "items"):
+        raise FedmlxError("the aggregation rule must return a dict with a change for each of context.names")
+    arrays = {name: tensors.as_array(c, f"the aggregation rule's result[{name!r}]") for name, c in result.items()}
+    changes = {name: np.array(change.astype(mx.float32), order="C") for name, change in arrays.items()}
+    needed = {name: list(layout.tensors[name].shape) for name in context.names}
+    if wrong := mismatches(needed, {name: list(c.shape) for name, c in changes.items()}, "in the rule's result"):
+        raise FedmlxError(f"the aggregation rule's result does not fit the model: {listing(wrong, separator='; ')}")
+    if broken := [name for name, change in changes.items() if not np.isfinite(change).all()]:
+        raise Diverged(f"the aggregation rule would leave NaN or infinity in {listing(broken)}")
+    return changes
+
+
+def _optimize(
+    config: Config, layout: Layout, before: Checkpoint, changes: Arrays, number: int
+) -> tuple[Tensors, Tensors, dict[str, float | None]]:
+    """It empties `changes`, and works a tensor at a time, so that no copy of the whole model is needed twice."""
+    gradients = {name: -mx.array(changes.pop(name)) for name in layout.named("trained")}
+    settings = schedules.spanning(config.server, config.rounds.total)
+    metrics: dict[str, float | None] = {}
+    if settings.clip_norm:
+        gradients, norm = optim.clip_grad_norm(gradients, settings.clip_norm)
+        metrics["server_grad_norm"] = float(norm)
+    masters = {name: before.training.get(_MASTER + name, before.weights[name]).astype(mx.float32) for name in gradients}
+    optimizer, prefix = optimizers.build(settings, 0.0), f"optimizer/{settings.optimizer}/"
+    # Nested, since the state's top level has keys of its own that a tensor's name could clash with.
+    optimizer.init({"tensors": masters})
+    tensors.overwrite(optimizer.state, tensors.under(prefix, before.training))
+    optimizer.learning_rate = schedules.rate(settings, number - 1)
+    stepped = optimizer.apply_gradients({"tensors": gradients}, {"tensors": masters})["tensors"]
+    del gradients, masters
+    before.training.clear()
+    for name, value in stepped.items():
+        mx.eval(value, optimizer.state["tensors"][name])
+    return stepped, tensors.prefixed(prefix, tensors.flatten(optimizer.state)), metrics
+
+
+def _diverged(config: Config, layout: Layout, broken: Collection[str]) -> Diverged:
+    settings, harm = config.server, f"would leave NaN or infinity in {listing(broken)}"
+    if any(name.startswith(SHARED) for name in broken):
+        return Diverged(f"the aggregation rule {harm}")
+    plain = settings.optimizer == "sgd" and settings.learning_rate <= 1 and not any(settings.options.values())
+    if not plain and set(broken) <= set(layout.named("trained")):
+        return Diverged(f"the server's step {harm}; lower server.learning_rate, which is {settings.learning_rate:g}")
+    if callable(config.aggregation.rule):
+        return Diverged(f"the aggregation rule {harm}")
+    return Diverged(f"the round {harm}", by_updates=True)
