@@ -17,9 +17,9 @@ def task(options: Mapping[str, Any]) -> Task:
     settings = parse(options)
     if find_spec("mlx_lm") is None:
         raise needs_extra("a language model", "lm")
-    from fedmlx.lm import adapters, bases, examples, objective
+    from fedmlx.lm import adapters, base_model, examples, objective
 
-    base = bases.load(settings)
+    base = base_model.load(settings)
     return Task(
         model=partial(adapters.Adapted, base, settings),
         loss=objective.loss,

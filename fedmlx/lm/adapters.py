@@ -13,7 +13,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from fedmlx.errors import FedmlxError, suggest
 from fedmlx.learning import tensors
-from fedmlx.lm.bases import Base
+from fedmlx.lm.base_model import Base
 from fedmlx.lm.options import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Options, adapter_config
 
 _ADAPTER_TENSORS = ("lora_a", "lora_b", "m")

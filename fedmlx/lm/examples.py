@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from mlx_lm.tuner.datasets import ChatDataset, CompletionsDataset, TextDataset
 
-from fedmlx.data.readers.plain import content
+from fedmlx.data.readers.text_files import content
 from fedmlx.errors import FedmlxError, listing
 from fedmlx.lm.options import Options
 from fedmlx.text import printable

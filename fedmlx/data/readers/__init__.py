@@ -6,19 +6,19 @@ from pathlib import Path
 
 import numpy as np
 
-from fedmlx.data.readers import archives, delimited, images, jsonl, plain
+from fedmlx.data.readers import array_files, csv_files, images, jsonl, text_files
 from fedmlx.errors import FedmlxError
 from fedmlx.task import Schema
 
 _FORMATS = {
-    ".npz": archives,
-    ".safetensors": archives,
-    ".csv": delimited,
-    ".tsv": delimited,
+    ".npz": array_files,
+    ".safetensors": array_files,
+    ".csv": csv_files,
+    ".tsv": csv_files,
     ".jsonl": jsonl,
     ".ndjson": jsonl,
-    ".txt": plain,
-    ".md": plain,
+    ".txt": text_files,
+    ".md": text_files,
 }
 
 
@@ -32,7 +32,7 @@ def read(path: Path, schema: Schema) -> tuple[np.ndarray, ...]:
 def column(path: Path, schema: Schema, name: str) -> list[str]:
     """The text of the column or array `name`, for each row that `read` returns."""
     with _reading(path, schema):
-        if (reader := _FORMATS.get(path.suffix.lower(), images)) in (images, plain):
+        if (reader := _FORMATS.get(path.suffix.lower(), images)) in (images, text_files):
             raise FedmlxError(f"{path} has no column {name!r}; only CSV, TSV, JSON Lines, .npz and .safetensors do")
         texts: list[str] = reader.column(path, schema, name)
     return texts

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedmlx.data.readers.names import class_indices, fold, quoted
+from fedmlx.data.readers.name_matching import class_indices, fold, quoted
 from fedmlx.errors import FedmlxError, needs_extra
 from fedmlx.task import Schema
 

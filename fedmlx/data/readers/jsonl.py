@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from fedmlx.data.readers.names import locate
-from fedmlx.data.readers.plain import content, windows
+from fedmlx.data.readers.name_matching import locate
 from fedmlx.data.readers.table import Table, declared, undeclared
+from fedmlx.data.readers.text_files import content, windows
 from fedmlx.errors import FedmlxError
 from fedmlx.task import Schema
 

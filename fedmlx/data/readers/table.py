@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fedmlx.data.readers import numerals
-from fedmlx.data.readers.names import class_indices, quoted
+from fedmlx.data.readers import number_formats
+from fedmlx.data.readers.name_matching import class_indices, quoted
 from fedmlx.errors import FedmlxError
 from fedmlx.task import Schema
 
@@ -54,7 +54,7 @@ class Table:
             return self.where(cell % rows, name) + hint
 
         cells = list(chain.from_iterable(cells for _, cells in numeric))
-        values = numerals.parse(cells, where, point_is_usual=self.point_is_usual).reshape(len(numeric), rows)
+        values = number_formats.parse(cells, where, point_is_usual=self.point_is_usual).reshape(len(numeric), rows)
         x = np.ascontiguousarray(values[:width].T)
         if label is None:
             return (x,)

@@ -8,17 +8,17 @@ import onnx
 from onnx import helper
 
 from fedmlx.errors import FedmlxError, listing
-from fedmlx.export.onnx import arithmetic, movement, windows
-from fedmlx.export.onnx.batching import for_any_batch
+from fedmlx.export.onnx import arithmetic_ops, convolution_ops, shape_ops
+from fedmlx.export.onnx.dynamic_batch import for_any_batch
 from fedmlx.export.onnx.graph import Graph
-from fedmlx.export.onnx.program import Program, refusal, unsupported
+from fedmlx.export.onnx.primitives import Program, refusal, unsupported
 from fedmlx.export.onnx.tracing import trace, traceable
 
 # Fixed, because onnx defaults to its newest versions, which runtimes take months to accept.
 OPSET = 18
 IR_VERSION = 8
 
-CONVERTERS = arithmetic.CONVERTERS | movement.CONVERTERS | windows.CONVERTERS
+CONVERTERS = arithmetic_ops.CONVERTERS | shape_ops.CONVERTERS | convolution_ops.CONVERTERS
 # uint64 does not fit the int64 in which integers are computed.
 _FOREIGN_TYPES = {"complex64", "uint64"}
 

@@ -9,7 +9,7 @@ import onnx
 from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper, numpy_helper
 
-from fedmlx.export.onnx.program import PerRow, Program, Shape, Step, Tensor
+from fedmlx.export.onnx.primitives import PerRow, Program, Shape, Step, Tensor
 
 INPUT = "input"
 

@@ -9,7 +9,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_map
 
-from fedmlx.export.onnx.program import Program, Step, Tensor, refusal
+from fedmlx.export.onnx.primitives import Program, Step, Tensor, refusal
 from fedmlx.learning.runtime import compiling
 
 

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from fedmlx.protocol.blobs import Manifest
-from fedmlx.protocol.flow.bounds import HORIZON, FleetBound, PeerBound
+from fedmlx.protocol.flow.congestion import HORIZON, FleetBound, PeerBound
 from fedmlx.protocol.limits import FLEET_WINDOW
 
 _LONGEST_PATIENCE = 10.0  # seconds

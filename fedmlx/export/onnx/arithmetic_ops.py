@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fedmlx.export.onnx.graph import Converter, Graph
-from fedmlx.export.onnx.program import Step, Tensor, unsupported
+from fedmlx.export.onnx.primitives import Step, Tensor, unsupported
 
 # Takes the graph, the step and the names of its operands.
 Formula: TypeAlias = Callable[..., str]

@@ -1,6 +1,6 @@
 """Requests as a 0.1 agent makes them: with `again`, the first eight chunks that it lacks."""
 
-from fedmlx.protocol.flow.repeats import Repeats
+from fedmlx.protocol.flow.legacy_retries import Repeats
 from fedmlx.protocol.messages import Want
 
 

@@ -6,7 +6,7 @@ from itertools import filterfalse
 
 import numpy as np
 
-from fedmlx.data.readers.names import quoted
+from fedmlx.data.readers.name_matching import quoted
 from fedmlx.errors import FedmlxError
 
 _SPACERS = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}\N{RIGHT SINGLE QUOTATION MARK}"

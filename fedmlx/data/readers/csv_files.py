@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fedmlx.data.readers.names import fold, locate
-from fedmlx.data.readers.plain import content
+from fedmlx.data.readers.name_matching import fold, locate
 from fedmlx.data.readers.table import Table, declared, undeclared
+from fedmlx.data.readers.text_files import content
 from fedmlx.errors import FedmlxError
 from fedmlx.task import Schema
 

@@ -7,7 +7,7 @@ import numpy as np
 import safetensors
 from numpy.lib.npyio import NpzFile
 
-from fedmlx.data.readers.names import class_indices, fold, locate, quoted
+from fedmlx.data.readers.name_matching import class_indices, fold, locate, quoted
 from fedmlx.errors import FedmlxError
 from fedmlx.task import Schema
 from fedmlx.text import printable

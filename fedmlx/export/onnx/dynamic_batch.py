@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedmlx.errors import FedmlxError
-from fedmlx.export.onnx.program import PerRow, Program, Step, Tensor, refusal
+from fedmlx.export.onnx.primitives import PerRow, Program, Step, Tensor, refusal
 
 # Unusual, because MLX merges steps whose shapes happen to agree. Odd, even and large, to expose a model that halves
 # or chunks its batch.

@@ -11,9 +11,9 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from fedmlx.protocol.blobs import Manifest
-from fedmlx.protocol.flow.bounds import HORIZON
 from fedmlx.protocol.flow.broadcast import Broadcast
-from fedmlx.protocol.flow.repeats import Repeats
+from fedmlx.protocol.flow.congestion import HORIZON
+from fedmlx.protocol.flow.legacy_retries import Repeats
 from fedmlx.protocol.flow.window import Transfer, Window
 from fedmlx.protocol.limits import MAX_MESSAGE, PEER_WINDOW
 from fedmlx.protocol.messages import Echo, Probe, Want

@@ -6,7 +6,7 @@ from typing import cast
 import numpy as np
 
 from fedmlx.export.onnx.graph import Converter, Graph
-from fedmlx.export.onnx.program import PerRow, Step, unsupported
+from fedmlx.export.onnx.primitives import PerRow, Step, unsupported
 
 
 def _convolution(graph: Graph, step: Step) -> str:
