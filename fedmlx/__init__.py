@@ -10,9 +10,10 @@ if TYPE_CHECKING:
     from fedmlx.client.agent import Agent
     from fedmlx.coordinator.api import Coordinator, Result
     from fedmlx.coordinator.reports.export import parameters
+    from fedmlx.data.schema import Schema
     from fedmlx.learning.server.fold import RuleContext, Update
     from fedmlx.simulation.run import simulate
-    from fedmlx.task import Context, Schema, Task
+    from fedmlx.task import Context, Task
 
 __all__ = [
     "Agent",
@@ -35,7 +36,7 @@ _HOMES = {
     "Coordinator": "coordinator.api",
     "Result": "coordinator.api",
     "RuleContext": "learning.server.fold",
-    "Schema": "task",
+    "Schema": "data.schema",
     "Task": "task",
     "Update": "learning.server.fold",
     "parameters": "coordinator.reports.export",

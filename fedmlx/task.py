@@ -9,43 +9,14 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from fedmlx.data.schema import Schema as Schema
 from fedmlx.errors import FedmlxError
-from fedmlx.values import plain
 
 if TYPE_CHECKING:
     import mlx.core as mx
     import mlx.nn as nn
     import mlx.optimizers as optim
     import numpy as np
-
-
-@dataclass(frozen=True, kw_only=True)
-class Schema:
-    """How every client turns its files into arrays. It is declared because no one client sees every class.
-
-    Attributes:
-        features: The columns of a table that make up `x`, in order.
-        label: The column that holds `y`.
-        classes: The labels, or image folders, that become 0, 1, 2 and so on. Without them `y` is a number.
-        image: The height, width and channels (1 or 3) to which images are brought.
-        sequence: The length of the rows of bytes into which text is cut, for next-token prediction.
-    """
-
-    features: Sequence[str] = ()
-    label: str | None = None
-    classes: Sequence[str | int | bool] = ()
-    image: tuple[int, int, int] | None = None
-    sequence: int | None = None
-
-    def __post_init__(self) -> None:
-        for entry in fields(self):  # as from np.unique, or a data frame's columns
-            object.__setattr__(self, entry.name, plain(getattr(self, entry.name), f"Schema's {entry.name}"))
-
-    def read(self, path: str | Path) -> tuple[np.ndarray, ...]:
-        """The arrays that the default loader makes of a file or folder, for a script or a task's own `load`."""
-        from fedmlx.data import readers
-
-        return readers.read(Path(path), self)
 
 
 @dataclass(kw_only=True)

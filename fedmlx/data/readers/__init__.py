@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from fedmlx.data.readers import array_files, csv_files, images, jsonl, text_files
+from fedmlx.data.schema_fields import SchemaFields
 from fedmlx.errors import FedmlxError
-from fedmlx.task import Schema
 
 _FORMATS = {
     ".npz": array_files,
@@ -22,14 +22,14 @@ _FORMATS = {
 }
 
 
-def read(path: Path, schema: Schema) -> tuple[np.ndarray, ...]:
+def read(path: Path, schema: SchemaFields) -> tuple[np.ndarray, ...]:
     """`(x, y)` with one example a row, or `(x,)` for data without labels."""
     with _reading(path, schema):
         arrays: tuple[np.ndarray, ...] = _FORMATS.get(path.suffix.lower(), images).read(path, schema)
     return arrays
 
 
-def column(path: Path, schema: Schema, name: str) -> list[str]:
+def column(path: Path, schema: SchemaFields, name: str) -> list[str]:
     """The text of the column or array `name`, for each row that `read` returns."""
     with _reading(path, schema):
         if (reader := _FORMATS.get(path.suffix.lower(), images)) in (images, text_files):
@@ -39,7 +39,7 @@ def column(path: Path, schema: Schema, name: str) -> list[str]:
 
 
 @contextmanager
-def _reading(path: Path, schema: Schema) -> Iterator[None]:
+def _reading(path: Path, schema: SchemaFields) -> Iterator[None]:
     """Refuse what no format can read, and report a failure of the disk as what it is."""
     _check(schema)
     known = path.suffix.lower() in _FORMATS
@@ -58,7 +58,7 @@ def _reading(path: Path, schema: Schema) -> Iterator[None]:
         raise FedmlxError(f"cannot read {error.filename or path}: {error.strerror or error}") from error
 
 
-def _check(schema: Schema) -> None:
+def _check(schema: SchemaFields) -> None:
     for name in ("features", "classes"):
         if isinstance(value := getattr(schema, name), str | set | frozenset):  # a set's order differs between clients
             raise FedmlxError(f"Schema's {name} is {value!r}; give a list, whose order is the same on every client")

@@ -8,17 +8,17 @@ import safetensors
 from numpy.lib.npyio import NpzFile
 
 from fedmlx.data.readers.name_matching import class_indices, fold, locate, quoted
+from fedmlx.data.schema_fields import SchemaFields
 from fedmlx.errors import FedmlxError
-from fedmlx.task import Schema
 from fedmlx.text import printable
 
 
-def read(path: Path, schema: Schema) -> tuple[np.ndarray, ...]:
+def read(path: Path, schema: SchemaFields) -> tuple[np.ndarray, ...]:
     x, *labels = _load(path, "y", optional=True)
     return _numbers(path, "x", x), *(_labels(path, y, schema.classes) for y in labels)
 
 
-def column(path: Path, schema: Schema, name: str) -> list[str]:
+def column(path: Path, schema: SchemaFields, name: str) -> list[str]:
     return _texts(path, name, _load(path, name)[1])
 
 

@@ -14,19 +14,19 @@ import numpy as np
 from fedmlx.data.readers.name_matching import fold, locate
 from fedmlx.data.readers.table import Table, declared, undeclared
 from fedmlx.data.readers.text_files import content
+from fedmlx.data.schema_fields import SchemaFields
 from fedmlx.errors import FedmlxError
-from fedmlx.task import Schema
 
 _HEADER_WITHIN = 50
 _TOTAL = re.compile(r"((grand )?totals?|sum|average|mean):?")
 _LIMIT_LIFTED = threading.Lock()
 
 
-def read(path: Path, schema: Schema) -> tuple[np.ndarray, ...]:
+def read(path: Path, schema: SchemaFields) -> tuple[np.ndarray, ...]:
     return _table(path, schema).arrays(schema)
 
 
-def column(path: Path, schema: Schema, name: str) -> list[str]:
+def column(path: Path, schema: SchemaFields, name: str) -> list[str]:
     return [text.strip() for text in _table(path, schema, name).texts(name)]
 
 
@@ -42,7 +42,7 @@ def _cells_of_any_size() -> Iterator[None]:
 
 
 @_cells_of_any_size()
-def _table(path: Path, schema: Schema, *more: str) -> Table:
+def _table(path: Path, schema: SchemaFields, *more: str) -> Table:
     text = content(path)
     wanted = declared(schema)
     delimiter, header_line, header = _header(path, text, wanted)

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from fedmlx.data.readers.name_matching import class_indices, fold, quoted
+from fedmlx.data.schema_fields import SchemaFields
 from fedmlx.errors import FedmlxError, needs_extra
-from fedmlx.task import Schema
 
 # Named, because Pillow hands some of its other formats to outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM")
@@ -17,7 +17,7 @@ _CLUTTER_FILES = {"icon", "readme", "license"}
 _CLUTTER_SUFFIXES = {".db", ".ini", ".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".xmp", ".aae"}
 
 
-def read(path: Path, schema: Schema) -> tuple[np.ndarray, ...]:
+def read(path: Path, schema: SchemaFields) -> tuple[np.ndarray, ...]:
     entries = _entries(path)
     folders = [entry for entry in entries if entry.is_dir()]
     names = [folder.name for folder in folders]

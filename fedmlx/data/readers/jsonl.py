@@ -10,20 +10,20 @@ import numpy as np
 from fedmlx.data.readers.name_matching import locate
 from fedmlx.data.readers.table import Table, declared, undeclared
 from fedmlx.data.readers.text_files import content, windows
+from fedmlx.data.schema_fields import SchemaFields
 from fedmlx.errors import FedmlxError
-from fedmlx.task import Schema
 
 # Numbers stay text, so that they are checked like a CSV's. Objects stay pairs, so that a repeated key shows.
 _DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str, object_pairs_hook=tuple)
 
 
-def read(path: Path, schema: Schema) -> tuple[np.ndarray, ...]:
+def read(path: Path, schema: SchemaFields) -> tuple[np.ndarray, ...]:
     if schema.sequence and not schema.features:
         return windows(b"\n".join(_documents(_table(path, ["text"]))), schema.sequence)
     return _table(path, _wanted(path, schema)).arrays(schema)
 
 
-def column(path: Path, schema: Schema, name: str) -> list[str]:
+def column(path: Path, schema: SchemaFields, name: str) -> list[str]:
     texts = [text.strip() for text in _table(path, [name]).texts(name)]
     if schema.features or not schema.sequence:
         return texts
@@ -34,7 +34,7 @@ def column(path: Path, schema: Schema, name: str) -> list[str]:
     return [texts[index] for index in np.searchsorted(ends, starts, side="right")]
 
 
-def _wanted(path: Path, schema: Schema) -> list[str]:
+def _wanted(path: Path, schema: SchemaFields) -> list[str]:
     if not schema.features:
         found = [name for name, _ in next(_objects(path), (0, ()))[1]]
         raise FedmlxError(f'{undeclared(path, found)}. To read a "text" field instead, declare Schema(sequence=128)')

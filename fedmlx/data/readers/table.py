@@ -10,11 +10,11 @@ import numpy as np
 
 from fedmlx.data.readers import number_formats
 from fedmlx.data.readers.name_matching import class_indices, quoted
+from fedmlx.data.schema_fields import SchemaFields
 from fedmlx.errors import FedmlxError
-from fedmlx.task import Schema
 
 
-def declared(schema: Schema) -> list[str]:
+def declared(schema: SchemaFields) -> list[str]:
     """The columns that the task reads."""
     return [*schema.features, *([] if schema.label is None else [schema.label])]
 
@@ -42,7 +42,7 @@ class Table:
     def texts(self, name: str) -> list[str]:
         return self._single(name, self.columns[name])
 
-    def arrays(self, schema: Schema) -> tuple[np.ndarray, ...]:
+    def arrays(self, schema: SchemaFields) -> tuple[np.ndarray, ...]:
         numeric = [(name, cells) for name in schema.features for cells in self._spread(name)]
         width, rows, label = len(numeric), len(self.lines), schema.label
         if label is not None and not schema.classes:

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
+from fedmlx.data.schema_fields import SchemaFields
 from fedmlx.errors import FedmlxError
-from fedmlx.task import Schema
 
 
-def read(path: Path, schema: Schema) -> tuple[np.ndarray, ...]:
+def read(path: Path, schema: SchemaFields) -> tuple[np.ndarray, ...]:
     if schema.sequence is None:
         raise FedmlxError(
             f"{path} is text, so the task must declare the length of a row: Task(..., schema=Schema(sequence=128)). "
