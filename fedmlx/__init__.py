@@ -30,7 +30,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `fedmlx status` and the pytest plugin do not wait for MLX.
-_HOMES = {
+_MODULES = {
     "Agent": "client.agent",
     "Context": "task",
     "Coordinator": "coordinator.api",
@@ -47,6 +47,6 @@ _blas.preload()
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'fedmlx' has no attribute {name!r}")
-    return getattr(import_module(f"fedmlx.{_HOMES[name]}"), name)
+    return getattr(import_module(f"fedmlx.{_MODULES[name]}"), name)

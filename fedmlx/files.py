@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old one or the new one, and holding a folder for one process."""
+"""Writing files so that a crash leaves the old one or the new one, and locking a folder for one process."""
 
 import errno
 import fcntl
@@ -109,7 +109,7 @@ def digest(path: Path) -> str:
 
 @contextmanager
 def exclusive(lock: Path, complaint: str, patience: float = 1.0) -> Iterator[None]:
-    """Hold `lock`. The system releases it when the process ends, however it ends."""
+    """Lock the file `lock`. The system releases it when the process ends, however it ends."""
     holder = FileLock(lock, thread_local=False)
     with writing(lock):
         try:
@@ -122,7 +122,7 @@ def exclusive(lock: Path, complaint: str, patience: float = 1.0) -> Iterator[Non
         holder.release()
 
 
-def is_held(lock: Path) -> bool:
+def is_locked(lock: Path) -> bool:
     """Whether some process is in `exclusive`, whose lock is an flock. This writes nothing."""
     try:
         with lock.open("rb") as file:

@@ -25,7 +25,7 @@ class Example:
 
 
 class Examples(list[Example]):
-    """What there is to train on, with what valid.jsonl held."""
+    """What there is to train on, with the examples of valid.jsonl."""
 
     valid: Sequence[Example] = ()
 
@@ -53,9 +53,9 @@ def holdout(
     """valid.jsonl, or else a share that is rounded down: a client with three examples needs all three."""
     if isinstance(examples, Examples) and examples.valid:
         return examples, examples.valid
-    held = set(rng.permutation(len(examples))[: int(fraction * len(examples))].tolist())
-    kept = [example for index, example in enumerate(examples) if index not in held]
-    return kept, [examples[index] for index in sorted(held)] or None
+    held_out = set(rng.permutation(len(examples))[: int(fraction * len(examples))].tolist())
+    kept = [example for index, example in enumerate(examples) if index not in held_out]
+    return kept, [examples[index] for index in sorted(held_out)] or None
 
 
 def _read(path: Path, tokenizer: Any, options: Options) -> list[Example]:

@@ -122,11 +122,11 @@ class Assembly:
         """Start on the next level, whose chunks have these digests."""
         self._size = self._levels.pop(0)
         self._list = bytearray(self._size if self._levels else 0)
-        held = b"" if self._levels else self._on_disk
+        kept = b"" if self._levels else self._on_disk
         self._missing = {
             self._first + offset // _DIGEST: digests[offset : offset + _DIGEST]
             for offset in range(0, len(digests), _DIGEST)
-            if digests[offset : offset + _DIGEST] != held[offset : offset + _DIGEST]
+            if digests[offset : offset + _DIGEST] != kept[offset : offset + _DIGEST]
         }
 
     @cached_property

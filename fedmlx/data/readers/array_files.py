@@ -7,7 +7,7 @@ import numpy as np
 import safetensors
 from numpy.lib.npyio import NpzFile
 
-from fedmlx.data.readers.name_matching import class_indices, fold, locate, quoted
+from fedmlx.data.readers.name_matching import class_indices, locate, normalized, quoted
 from fedmlx.data.schema_fields import SchemaFields
 from fedmlx.errors import FedmlxError
 from fedmlx.text import printable
@@ -26,7 +26,7 @@ def _load(path: Path, other: str, optional: bool = False) -> list[np.ndarray]:
     """`x` and one other array, which has as many rows."""
 
     def pick(found: Sequence[str], fetch: Callable[[str], np.ndarray]) -> list[np.ndarray]:
-        wanted = ["x"] if optional and other not in map(fold, found) else ["x", other]
+        wanted = ["x"] if optional and other not in map(normalized, found) else ["x", other]
         return [np.asarray(fetch(found[locate([name], found, str(path), "array")[0]])) for name in wanted]
 
     with path.open("rb") as file:

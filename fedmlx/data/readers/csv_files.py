@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedmlx.data.readers.name_matching import fold, locate
+from fedmlx.data.readers.name_matching import locate, normalized
 from fedmlx.data.readers.table import Table, declared, undeclared
 from fedmlx.data.readers.text_files import content
 from fedmlx.data.schema_fields import SchemaFields
@@ -80,20 +80,22 @@ def _table(path: Path, schema: SchemaFields, *more: str) -> Table:
 def _is_total(rows: Sequence[Sequence[str]]) -> bool:
     """Whether the last row is a spreadsheet's summary, whose numbers would otherwise pass for an example."""
     word = rows[-1][0]
-    return bool(_TOTAL.fullmatch(fold(word))) and sum(row[0] == word for row in rows) == 1
+    return bool(_TOTAL.fullmatch(normalized(word))) and sum(row[0] == word for row in rows) == 1
 
 
 def _header(path: Path, text: str, wanted: Sequence[str]) -> tuple[str, int, list[str]]:
     """The delimiter, line and cells of the early row that names the most wanted columns, and then is the widest."""
     stated = re.match(r'"?sep=(.)"?[,;\t ]*\n', text, re.IGNORECASE)
-    names = set(map(fold, wanted))
+    names = set(map(normalized, wanted))
     candidates = []
     for delimiter in stated[1] if stated and stated[1] not in '" ' else ",;\t|":
         with suppress(FedmlxError):  # quotes seem misplaced under the wrong delimiter
             for line, row in islice(_records(path, text, delimiter, 1 if stated else 0, strict=False), _HEADER_WITHIN):
                 cells = [cell.strip() for cell in row]
                 words = sum(any(map(str.isalpha, cell)) for cell in cells)
-                candidates.append(((len(names.intersection(map(fold, cells))), words, -line), (delimiter, line, cells)))
+                candidates.append(
+                    ((len(names.intersection(map(normalized, cells))), words, -line), (delimiter, line, cells))
+                )
     if not candidates:
         raise FedmlxError(f"{path} has no header; its first row must name the columns")
     return max(candidates, key=lambda candidate: candidate[0])[1]

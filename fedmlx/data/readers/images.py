@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedmlx.data.readers.name_matching import class_indices, fold, quoted
+from fedmlx.data.readers.name_matching import class_indices, normalized, quoted
 from fedmlx.data.schema_fields import SchemaFields
 from fedmlx.errors import FedmlxError, needs_extra
 
@@ -41,11 +41,11 @@ def read(path: Path, schema: SchemaFields) -> tuple[np.ndarray, ...]:
 
 def _entries(folder: Path) -> list[Path]:
     """What people put in `folder`, in an order that is the same on every file system."""
-    return sorted(filter(_is_data, folder.iterdir()), key=lambda entry: (fold(entry.name), entry.name))
+    return sorted(filter(_is_data, folder.iterdir()), key=lambda entry: (normalized(entry.name), entry.name))
 
 
 def _is_data(entry: Path) -> bool:
-    name = fold(entry.name)
+    name = normalized(entry.name)
     if entry.is_dir():
         return not name.startswith(".") and name not in _CLUTTER_FOLDERS
     return not name.startswith(".") and name not in _CLUTTER_FILES and entry.suffix.lower() not in _CLUTTER_SUFFIXES

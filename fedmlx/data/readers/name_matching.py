@@ -15,7 +15,7 @@ _GROUPED = re.compile(r"\s*[1-9][0-9]{0,2}[.,][0-9]{3}\s*")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f"))
 
 
-def fold(name: str) -> str:
+def normalized(name: str) -> str:
     """`name` without the differences that people do not mean: letter case, spacing and Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", name).translate(_INVISIBLE).casefold().split())
 
@@ -29,11 +29,11 @@ def locate(wanted: Sequence[str], found: Sequence[str], where: str, noun: str = 
     """The position in `found` of each wanted name."""
     places: dict[str, list[int]] = {}
     for place, name in enumerate(found):
-        places.setdefault(fold(name), []).append(place)
+        places.setdefault(normalized(name), []).append(place)
     declared, positions = set(wanted), []
     for name in wanted:
         # A task may declare both `t` and `T`.
-        matches = [at for at in places.get(fold(name), ()) if found[at] == name or found[at] not in declared]
+        matches = [at for at in places.get(normalized(name), ()) if found[at] == name or found[at] not in declared]
         if not matches:
             raise FedmlxError(f"{where}: no {noun} is named {name!r}; rename the one that is. Found: {quoted(found)}")
         if len(matches) > 1:
@@ -67,6 +67,6 @@ def class_indices(labels: Sequence[str], classes: Sequence[object], where: Calla
 
 def _meaning(label: str) -> str | Decimal:
     """What is left of a label once spreadsheets and data frames have rewritten 1 as 1.0, 1,0 or TRUE."""
-    label = fold(label).replace("\N{MINUS SIGN}", "-")
+    label = normalized(label).replace("\N{MINUS SIGN}", "-")
     label = {"false": "0", "true": "1"}.get(label, label)
     return Decimal(label.replace(",", ".")) if _NUMERAL.fullmatch(label) else label

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 PATIENCE = 1.0  # seconds for which a slow receiver may hold up the others
-_TUNING_IN = 100  # receivers that can be expected to start listening in that time
+_NEW_LISTENERS = 100  # receivers that can be expected to start listening in that time
 _NEXT_LISTENER = 1.25  # seconds that the start waits after each one, since a slow line tells them one by one
 
 
@@ -21,7 +21,7 @@ class Broadcast:
         self._receivers: set[str] = set()
         self._listening_from: dict[str, int] = {}
         self.wake_at: float | None = None
-        self._tuned_in = 0  # receivers that were listening when `due` last looked
+        self._listeners = 0  # receivers that were listening when `due` last looked
         self.moved_at = math.inf  # when chunks last went out
         self.ended = False
         self.join(receivers)
@@ -30,7 +30,7 @@ class Broadcast:
         self._credit |= dict.fromkeys(receivers, 0)
         self._receivers.update(self._credit)
 
-    def tune_in_again(self, receiver: str) -> None:
+    def restart_listening(self, receiver: str) -> None:
         """It has missed something, so it cannot count on any chunk that goes out before its next request."""
         self._listening_from.pop(receiver, None)
 
@@ -49,7 +49,7 @@ class Broadcast:
         if receiver not in self._receivers:
             return list(chunks)
         if again:
-            self.tune_in_again(receiver)
+            self.restart_listening(receiver)
         listening_from = self._listening_from.setdefault(receiver, self.sent)
         if self.ended:
             return [number for number in chunks if not listening_from <= number < self.sent]
@@ -59,9 +59,9 @@ class Broadcast:
 
     def due(self, now: float) -> range:
         """The chunks to send to all now. Call it after `ask`, and at `wake_at`."""
-        if self.wake_at is not None and not self.sent and len(self._listening_from) > self._tuned_in:
+        if self.wake_at is not None and not self.sent and len(self._listening_from) > self._listeners:
             self.wake_at = max(self.wake_at, now + _NEXT_LISTENER)
-        self._tuned_in = len(self._listening_from)
+        self._listeners = len(self._listening_from)
         if self.wake_at is not None and now >= self.wake_at:
             self._credit = {receiver: credit for receiver, credit in self._credit.items() if credit > self.sent}
         chunks = range(self.sent, max(self.sent, min(self._credit.values(), default=0)))
@@ -69,5 +69,5 @@ class Broadcast:
         if max(self._credit.values(), default=0) <= self.sent:
             self.wake_at = None
         elif chunks or self.wake_at is None:
-            self.wake_at = now + PATIENCE * (1 if self.sent else max(1, len(self._receivers) / _TUNING_IN))
+            self.wake_at = now + PATIENCE * (1 if self.sent else max(1, len(self._receivers) / _NEW_LISTENERS))
         return chunks

@@ -1,4 +1,4 @@
-"""How many bytes a line should have in flight, learnt from the chunks that cross it. It does no I/O.
+"""Congestion control: how many bytes a line should have in flight, learnt from the chunks that cross it.
 
 Each chunk is a measurement: the bytes that were delivered while it was on its way, over the time that it took. A bound
 is what its line delivers in `HORIZON` seconds. A line with room to spare delivers sooner than that, so the bound grows
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from fedmlx.protocol.limits import FLEET_WINDOW, PEER_WINDOW, WANT
 
 HORIZON = 0.7  # seconds
-_FLOOR = 2  # chunks: one that is crossing, and one behind it so that the line does not idle
+_FEWEST = 2  # chunks: one that is crossing, and one behind it so that the line does not idle
 _GROWTH = 2.5  # times a round trip, while a line shows no sign of filling
 _NEAR = 0.025  # seconds within which a peer gains nothing from more than one request's worth of chunks
 _QUEUE = 16 * 2**20  # bytes beyond what fills the line. On a very fast one, more would only cost the broker memory.
@@ -28,7 +28,7 @@ class PeerBound:
     _largest: int = 0
 
     def chunks(self, chunk_size: int) -> int:
-        return int(min(max(self._bytes / chunk_size, _FLOOR), WANT * max(1.0, self._least / _NEAR), PEER_WINDOW))
+        return int(min(max(self._bytes / chunk_size, _FEWEST), WANT * max(1.0, self._least / _NEAR), PEER_WINDOW))
 
     def measure(self, latency: float, carried: int, size: int, ahead: int) -> bool:
         """Returns whether the chunk waited longer than the peer's own `ahead` chunks explain."""
@@ -64,7 +64,7 @@ class FleetBound:
 
     def bytes(self, chunk_size: int) -> float:
         useful = _QUEUE + _GROWTH * self.peak * self._least
-        return min(max(self._bytes, _FLOOR * chunk_size), useful, FLEET_WINDOW * chunk_size)
+        return min(max(self._bytes, _FEWEST * chunk_size), useful, FLEET_WINDOW * chunk_size)
 
     def measure(self, latency: float, carried: int, queued: bool, now: float) -> None:
         self.latency, rate = latency, carried / latency
@@ -80,5 +80,5 @@ class FleetBound:
         self._fastest = rate if rising else self._fastest
 
     def fall_silent(self, seconds: float, now: float) -> None:
-        """Nothing has arrived for this long, so start again from the floor."""
+        """Nothing has arrived for this long, so start again from the fewest chunks."""
         self._bytes, self._fastest, self._lowered_at, self.latency = 0.0, 0.0, now, max(self.latency, seconds)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from fedmlx.protocol.blobs import Manifest
 from fedmlx.protocol.flow.broadcast import Broadcast
 from fedmlx.protocol.flow.congestion import HORIZON
-from fedmlx.protocol.flow.legacy_retries import Repeats
+from fedmlx.protocol.flow.legacy_retries import LegacyRetries
 from fedmlx.protocol.flow.window import Transfer, Window
 from fedmlx.protocol.limits import MAX_MESSAGE, PEER_WINDOW
 from fedmlx.protocol.messages import Echo, Probe, Want
@@ -28,13 +28,13 @@ class Batch(NamedTuple):
     probe: Probe | None = None  # to go behind them
 
 
-class Deliveries:
+class DownloadScheduler:
     """`echoes(client)` says whether it answers probes. Call `due` after any other method, and at `wake_at`."""
 
     def __init__(self, echoes: Callable[[str], bool], embedded: bool) -> None:
         self.window, self._echoes, self._embedded = Window(each_peer=False), echoes, embedded
         self._copies: dict[str, Transfer] = {}  # a client fetches one blob at a time
-        self._repeats: dict[str, Repeats] = {}
+        self._retries: dict[str, LegacyRetries] = {}
         self._broadcasts: dict[bytes, Broadcast] = {}  # each blob's latest
         self._listening: dict[bytes, dict[str, Broadcast]] = {}
         self._at_once: list[Batch] = []
@@ -64,9 +64,9 @@ class Deliveries:
     def want(self, client: str, manifest: Manifest, want: Want, now: float) -> None:
         chunks, again = want.chunks, want.again
         if not self._echoes(client):
-            if client not in self._repeats or self._repeats[client].blob != want.blob:
-                self._repeats[client] = Repeats(want.blob, now)
-            chunks, again = self._repeats[client].sift(want, now)
+            if client not in self._retries or self._retries[client].blob != want.blob:
+                self._retries[client] = LegacyRetries(want.blob, now)
+            chunks, again = self._retries[client].sift(want, now)
         if chunks and (broadcast := self._listening.get(want.blob, {}).get(client)):
             if self._embedded and not self.window.measured and now > broadcast.moved_at + HORIZON:
                 for other, owed in broadcast.end().items():  # the line has proved slow
@@ -104,10 +104,10 @@ class Deliveries:
     def forget(self, client: str) -> None:
         """Its connection, or the coordinator's, is new, so nothing that it was sent is still on its way."""
         self._drop_copy(client)
-        self._repeats.pop(client, None)
+        self._retries.pop(client, None)
         for listening in self._listening.values():
             if client in listening:
-                listening[client].tune_in_again(client)
+                listening[client].restart_listening(client)
 
     def retire(self, blob: bytes) -> None:
         self._broadcasts.pop(blob, None)

@@ -8,7 +8,7 @@ _LISTED = 8  # an agent that asks again lists the first this many chunks that it
 _STUCK = 30.0  # seconds without progress after which it is believed, since it cannot answer a probe
 
 
-class Repeats:
+class LegacyRetries:
     """What one such agent has asked for, of one blob."""
 
     def __init__(self, blob: bytes, now: float) -> None:

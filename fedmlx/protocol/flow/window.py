@@ -68,7 +68,7 @@ class Window:
     def latency(self, peer: str) -> float:
         return self._peers[peer].latency
 
-    def held_back(self) -> list[str]:
+    def waiting_peers(self) -> list[str]:
         """The peers that have nothing in flight only because it is not their turn."""
         return [each.peer for each in self.transfers if self._room(each) and not each.flying]
 

@@ -1,14 +1,14 @@
 """Requests as a 0.1 agent makes them: with `again`, the first eight chunks that it lacks."""
 
-from fedmlx.protocol.flow.legacy_retries import Repeats
+from fedmlx.protocol.flow.legacy_retries import LegacyRetries
 from fedmlx.protocol.messages import Want
 
 
 def begun(chunks=8):
-    repeats = Repeats(b"", 0)
+    retries = LegacyRetries(b"", 0)
 
     def ask(now, numbers, again=True):
-        return repeats.sift(Want(b"", list(numbers), again), now)
+        return retries.sift(Want(b"", list(numbers), again), now)
 
     assert ask(0, range(chunks), again=False) == (list(range(chunks)), False)
     return ask
