@@ -125,13 +125,8 @@ def decoded(code: Codec, parts: Mapping[str, np.ndarray], shape: Shape) -> np.nd
     return code.decode(lambda suffix, start, stop: parts[suffix].reshape(-1)[start:stop], size, 0, size).reshape(shape)
 
 
-def compress(code: Codec, changes: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-    """The parts to send under their full names, and the changes as their receiver will see them."""
-    parts: dict[str, np.ndarray] = {}
-    seen = {}
+def compress(code: Codec, name: str, change: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """The parts to send for the tensor `name`, under their full names, and the change as its receiver will see it."""
     with np.errstate(all="ignore"):
-        for name, values in changes.items():
-            encoded = code.encode(values)
-            parts |= {name + suffix: part for suffix, part in encoded.items()}
-            seen[name] = decoded(code, encoded, values.shape)
-    return parts, seen
+        parts = code.encode(change)
+        return {name + suffix: part for suffix, part in parts.items()}, decoded(code, parts, change.shape)

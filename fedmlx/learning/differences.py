@@ -19,8 +19,8 @@ def towards(setting: str, published: Tensors, masters: Tensors) -> tuple[Tensors
     """
     code, moved, parts = compression.codec(setting), Tensors(), Tensors()
     for name, master in masters.items():
-        coded, seen = compression.compress(code, {name: np.asarray(master - published[name])})
-        moved[name] = _moved(published[name], seen[name])
+        coded, seen = compression.compress(code, name, np.asarray(master - published[name]))
+        moved[name] = _moved(published[name], seen)
         parts |= tensors.prefixed(_CODED, coded)
     return moved, parts
 
