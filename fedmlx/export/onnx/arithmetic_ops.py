@@ -18,7 +18,9 @@ def _working_type(tensor: Tensor) -> np.dtype[Any]:
     return tensor.dtype if tensor.dtype.kind == "f" else np.dtype(np.int64)
 
 
-def _elementwise(formula: Formula, result: type | None = None) -> Converter:
+def _widened(formula: Formula, result: type | None = None) -> Converter:
+    """Casts the operands, applies `formula`, and casts back. `result` is the type that it gives, if not theirs."""
+
     def convert(graph: Graph, step: Step) -> str:
         dtype = _working_type(step.inputs[0])
         operands = [graph.read(tensor, dtype) for tensor in graph.operands(step.inputs)]
@@ -35,10 +37,6 @@ def _logical(operator: str) -> Converter:
     return lambda graph, step: graph.node(operator, *(graph.read(each, bool) for each in graph.operands(step.inputs)))
 
 
-def _one(graph: Graph) -> str:
-    return graph.constant(1, np.float32)
-
-
 def _sqrt(graph: Graph, step: Step, x: str) -> str:
     (reciprocal,) = step.arguments
     root = graph.node("Sqrt", x)
@@ -48,14 +46,14 @@ def _sqrt(graph: Graph, step: Step, x: str) -> str:
 def _log(graph: Graph, step: Step, x: str) -> str:
     base = (2, 10, None)[step.arguments[0]]
     natural = graph.node("Log", x)
-    return graph.node("Div", natural, graph.constant(math.log(base), np.float32)) if base else natural
+    return graph.node("Div", natural, graph.real(math.log(base))) if base else natural
 
 
 def _log_add_exp(graph: Graph, step: Step, a: str, b: str) -> str:
     """max + softplus(min - max), which cannot overflow. Equal infinities would subtract to NaN."""
     high = graph.node("Max", a, b)
     gap = graph.node("Sub", graph.node("Min", a, b), high)
-    gap = graph.node("Where", graph.node("Equal", a, b), graph.constant(0, np.float32), gap)
+    gap = graph.node("Where", graph.node("Equal", a, b), graph.real(0), gap)
     return graph.node("Add", high, graph.node("Softplus", gap))
 
 
@@ -64,7 +62,7 @@ def _remainder(graph: Graph, step: Step, a: str, b: str) -> str:
         return graph.node("Mod", a, b)
     # For floats ONNX offers only the dividend's sign, and MLX gives the divisor's.
     rest = graph.node("Mod", a, b, fmod=1)
-    opposed = graph.node("Less", graph.node("Mul", rest, graph.node("Sign", b)), graph.constant(0, np.float32))
+    opposed = graph.node("Less", graph.node("Mul", rest, graph.node("Sign", b)), graph.real(0))
     return graph.node("Where", opposed, graph.node("Add", rest, b), rest)
 
 
@@ -104,10 +102,9 @@ def _reduce(graph: Graph, step: Step) -> str:
     return graph.cast(graph.node(operator, x, graph.integers(axes)), dtype, step.output.dtype)
 
 
-def _arg_reduce(graph: Graph, step: Step) -> str:
+def _arg_reduce(graph: Graph, step: Step, x: str) -> str:
     kind, axis = step.arguments
-    x = graph.read(step.inputs[0], _working_type(step.inputs[0]))
-    return graph.cast(graph.node(("ArgMin", "ArgMax")[kind], x, axis=axis), np.int64, step.output.dtype)
+    return graph.node(("ArgMin", "ArgMax")[kind], x, axis=axis)
 
 
 def _scan(graph: Graph, step: Step, x: str) -> str:
@@ -117,48 +114,20 @@ def _scan(graph: Graph, step: Step, x: str) -> str:
     return graph.node("CumSum", x, graph.integers(axis), reverse=int(reverse), exclusive=int(not inclusive))
 
 
-def _along_axis(formula: Formula) -> Converter:
-    def convert(graph: Graph, step: Step) -> str:
-        dtype = _working_type(step.output)
-        return graph.cast(formula(graph, step, graph.read(step.inputs[0], dtype)), dtype, step.output.dtype)
-
-    return convert
-
-
 def _add_matmul(graph: Graph, step: Step) -> str:
     a, b, c = step.inputs
     alpha, beta = step.arguments
     addend = graph[graph.unbroadcast(c)]
     if len(a.shape) == len(b.shape) == 2:
         return graph.node("Gemm", graph[a], graph[b], addend, alpha=alpha, beta=beta)
-    product = graph.node("Mul", graph.node("MatMul", graph[a], graph[b]), graph.constant(alpha, np.float32))
-    return graph.node("Add", product, graph.node("Mul", addend, graph.constant(beta, np.float32)))
+    product = graph.node("Mul", graph.node("MatMul", graph[a], graph[b]), graph.real(alpha))
+    return graph.node("Add", product, graph.node("Mul", addend, graph.real(beta)))
 
 
-_SAME_NAME = (
-    "Abs",
-    "Add",
-    "Ceil",
-    "Cos",
-    "Cosh",
-    "Erf",
-    "Exp",
-    "Floor",
-    "Round",
-    "Sigmoid",
-    "Sign",
-    "Sin",
-    "Sinh",
-    "Tan",
-    "Tanh",
-)
+_TRIGONOMETRIC = ("Cos", "Cosh", "Sin", "Sinh", "Tan", "Tanh")
+_SAME_NAME = ("Abs", "Add", "Ceil", "Erf", "Exp", "Floor", "Round", "Sigmoid", "Sign", *_TRIGONOMETRIC)
 _RENAMED = {
-    "ArcCos": "Acos",
-    "ArcCosh": "Acosh",
-    "ArcSin": "Asin",
-    "ArcSinh": "Asinh",
-    "ArcTan": "Atan",
-    "ArcTanh": "Atanh",
+    **{f"Arc{name}": f"A{name.lower()}" for name in _TRIGONOMETRIC},  # MLX's ArcCos is ONNX's Acos
     "Divide": "Div",
     "Maximum": "Max",
     "Minimum": "Min",
@@ -169,32 +138,32 @@ _RENAMED = {
 }
 
 CONVERTERS: dict[str, Converter] = {
-    **{name: _elementwise(_operator(name)) for name in _SAME_NAME},
-    **{name: _elementwise(_operator(operator)) for name, operator in _RENAMED.items()},
-    "Expm1": _elementwise(lambda graph, step, x: graph.node("Sub", graph.node("Exp", x), _one(graph))),
-    "FloorDivide": _elementwise(_floor_divide),
-    "Log": _elementwise(_log),
-    "Log1p": _elementwise(lambda graph, step, x: graph.node("Log", graph.node("Add", x, _one(graph)))),
-    "LogAddExp": _elementwise(_log_add_exp),
-    "Remainder": _elementwise(_remainder),
-    "Sqrt": _elementwise(_sqrt),
-    "Square": _elementwise(lambda graph, step, x: graph.node("Mul", x, x)),
-    "Equal": _elementwise(_equal, bool),
-    "NotEqual": _elementwise(lambda graph, step, a, b: graph.node("Not", graph.node("Equal", a, b)), bool),
-    "Greater": _elementwise(_operator("Greater"), bool),
-    "GreaterEqual": _elementwise(_operator("GreaterOrEqual"), bool),
-    "Less": _elementwise(_operator("Less"), bool),
-    "LessEqual": _elementwise(_operator("LessOrEqual"), bool),
+    **{name: _widened(_operator(name)) for name in _SAME_NAME},
+    **{name: _widened(_operator(operator)) for name, operator in _RENAMED.items()},
+    "Expm1": _widened(lambda graph, step, x: graph.node("Sub", graph.node("Exp", x), graph.real(1))),
+    "FloorDivide": _widened(_floor_divide),
+    "Log": _widened(_log),
+    "Log1p": _widened(lambda graph, step, x: graph.node("Log", graph.node("Add", x, graph.real(1)))),
+    "LogAddExp": _widened(_log_add_exp),
+    "Remainder": _widened(_remainder),
+    "Sqrt": _widened(_sqrt),
+    "Square": _widened(lambda graph, step, x: graph.node("Mul", x, x)),
+    "Equal": _widened(_equal, bool),
+    "NotEqual": _widened(lambda graph, step, a, b: graph.node("Not", graph.node("Equal", a, b)), bool),
+    "Greater": _widened(_operator("Greater"), bool),
+    "GreaterEqual": _widened(_operator("GreaterOrEqual"), bool),
+    "Less": _widened(_operator("Less"), bool),
+    "LessEqual": _widened(_operator("LessOrEqual"), bool),
     "LogicalAnd": _logical("And"),
     "LogicalNot": _logical("Not"),
     "LogicalOr": _logical("Or"),
     "BitwiseBinary": _bitwise,
     "Select": _select,
-    "ArgReduce": _arg_reduce,
-    "LogSumExp": _along_axis(lambda graph, step, x: graph.node("ReduceLogSumExp", x, graph.integers([-1]))),
+    "ArgReduce": _widened(_arg_reduce, np.int64),
+    "LogSumExp": _widened(lambda graph, step, x: graph.node("ReduceLogSumExp", x, graph.integers([-1]))),
     "Reduce": _reduce,
-    "Scan": _along_axis(_scan),
-    "Softmax": _along_axis(_operator("Softmax")),
+    "Scan": _widened(_scan),
+    "Softmax": _widened(_operator("Softmax")),
     "AddMM": _add_matmul,
     "Matmul": lambda graph, step: graph.node("MatMul", *(graph[tensor] for tensor in step.inputs)),
 }

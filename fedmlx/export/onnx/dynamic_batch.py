@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fedmlx.errors import FedmlxError
-from fedmlx.export.onnx.primitives import PerRow, Program, Step, Tensor, refusal
+from fedmlx.export.onnx.primitives import PerRow, Program, Step, Tensor, batch_dependent
 
 # Unusual, because MLX merges steps whose shapes happen to agree. Odd, even and large, to expose a model that halves
 # or chunks its batch.
@@ -33,10 +32,6 @@ def for_any_batch(trace: Callable[[int], Program]) -> Program:
         steps=[_step(steps) for steps in zip(*(program.steps for program in programs), strict=True)],
         outputs={name: _tensor([program.outputs[name] for program in programs], name) for name in first.outputs},
     )
-
-
-def batch_dependent(how: str) -> FedmlxError:
-    return refusal(f"its graph depends on the batch size ({how})")
 
 
 def _require_alike(one: Program, other: Program) -> None:

@@ -43,6 +43,9 @@ class Graph:
         self._constants[name] = np.asarray(value, dtype)
         return name
 
+    def real(self, value: float) -> str:
+        return self.constant(value, np.float32)
+
     def integers(self, values: ArrayLike) -> str:
         return self.constant(values, np.int64)
 

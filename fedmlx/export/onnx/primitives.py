@@ -1,4 +1,4 @@
-"""A model as a list of MLX primitives, and the error for one that ONNX cannot hold."""
+"""A model as a list of MLX primitives, and the errors for one that ONNX cannot hold."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -56,3 +56,7 @@ def refusal(cause: str) -> FedmlxError:
 
 def unsupported(operation: str) -> FedmlxError:
     return refusal(f"it uses {operation}, which the exporter cannot express")
+
+
+def batch_dependent(how: str) -> FedmlxError:
+    return refusal(f"its graph depends on the batch size ({how})")

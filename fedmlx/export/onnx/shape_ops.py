@@ -5,9 +5,8 @@ from typing import cast
 
 import numpy as np
 
-from fedmlx.export.onnx.dynamic_batch import batch_dependent
 from fedmlx.export.onnx.graph import Converter, Graph
-from fedmlx.export.onnx.primitives import PerRow, Step, unsupported
+from fedmlx.export.onnx.primitives import PerRow, Step, batch_dependent, unsupported
 
 
 def _copy(graph: Graph, step: Step) -> str:
