@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from fedmlx.data.readers import array_files, csv_files, images, jsonl, text_file
 from fedmlx.data.schema_fields import SchemaFields
 from fedmlx.errors import FedmlxError
 
+# A reader is a module with `read(path, schema)` and, if its format names columns, `column(path, schema, name)`.
 _FORMATS = {
     ".npz": array_files,
     ".safetensors": array_files,
@@ -24,22 +26,22 @@ _FORMATS = {
 
 def read(path: Path, schema: SchemaFields) -> tuple[np.ndarray, ...]:
     """`(x, y)` with one example a row, or `(x,)` for data without labels."""
-    with _reading(path, schema):
-        arrays: tuple[np.ndarray, ...] = _FORMATS.get(path.suffix.lower(), images).read(path, schema)
+    with _reader_for(path, schema) as reader:
+        arrays: tuple[np.ndarray, ...] = reader.read(path, schema)
     return arrays
 
 
 def column(path: Path, schema: SchemaFields, name: str) -> list[str]:
     """The text of the column or array `name`, for each row that `read` returns."""
-    with _reading(path, schema):
-        if (reader := _FORMATS.get(path.suffix.lower(), images)) in (images, text_files):
+    with _reader_for(path, schema) as reader:
+        if not hasattr(reader, "column"):
             raise FedmlxError(f"{path} has no column {name!r}; only CSV, TSV, JSON Lines, .npz and .safetensors do")
         texts: list[str] = reader.column(path, schema, name)
     return texts
 
 
 @contextmanager
-def _reading(path: Path, schema: SchemaFields) -> Iterator[None]:
+def _reader_for(path: Path, schema: SchemaFields) -> Iterator[ModuleType]:
     """Refuse what no format can read, and report a failure of the disk as what it is."""
     _check(schema)
     known = path.suffix.lower() in _FORMATS
@@ -53,7 +55,7 @@ def _reading(path: Path, schema: SchemaFields) -> Iterator[None]:
                 f"{path} is not of a type that fedmlx reads; give a {', '.join(_FORMATS)} file or a folder of images, "
                 "or give the Task a load function"
             )
-        yield
+        yield _FORMATS.get(path.suffix.lower(), images)
     except OSError as error:
         raise FedmlxError(f"cannot read {error.filename or path}: {error.strerror or error}") from error
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -36,11 +37,7 @@ def _load(path: Path, other: str, optional: bool = False) -> list[np.ndarray]:
                     arrays = pick(archive.files, archive.__getitem__)
             else:
                 with safetensors.safe_open(path, framework="np") as tensors:
-                    halves = {name for name in tensors.keys() if tensors.get_slice(name).get_dtype() == "BF16"}  # noqa: SIM118
-                    arrays = pick(
-                        tensors.keys(),
-                        lambda name: _bfloat16(path, name) if name in halves else tensors.get_tensor(name),
-                    )
+                    arrays = pick(tensors.keys(), lambda name: _tensor(path, tensors, name))
         except FedmlxError:
             raise
         except Exception as error:  # zipfile, zlib, NumPy and safetensors each raise several kinds
@@ -60,8 +57,10 @@ def _load(path: Path, other: str, optional: bool = False) -> list[np.ndarray]:
     return arrays
 
 
-def _bfloat16(path: Path, name: str) -> np.ndarray:
-    """NumPy has no bfloat16, but it is the upper half of a float32."""
+def _tensor(path: Path, tensors: safetensors.safe_open, name: str) -> Any:
+    if tensors.get_slice(name).get_dtype() != "BF16":
+        return tensors.get_tensor(name)
+    # NumPy has no bfloat16, but it is the upper half of a float32.
     tensor = dict(safetensors.deserialize(path.read_bytes()))[name]
     return (np.frombuffer(tensor["data"], "<u2").astype(np.uint32) << 16).view(np.float32).reshape(tensor["shape"])
 

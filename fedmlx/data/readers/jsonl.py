@@ -18,9 +18,12 @@ _DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str, 
 
 
 def read(path: Path, schema: SchemaFields) -> tuple[np.ndarray, ...]:
-    if schema.sequence and not schema.features:
-        return windows(b"\n".join(_documents(_table(path, ["text"]))), schema.sequence)
-    return _table(path, _wanted(path, schema)).arrays(schema)
+    if schema.features:
+        return _table(path, declared(schema)).arrays(schema)
+    if schema.sequence:
+        return windows(b"\n".join(_documents(path)), schema.sequence)
+    found = [name for name, _ in next(_objects(path), (0, ()))[1]]
+    raise FedmlxError(f'{undeclared(path, found)}. To read a "text" field instead, declare Schema(sequence=128)')
 
 
 def column(path: Path, schema: SchemaFields, name: str) -> list[str]:
@@ -28,21 +31,14 @@ def column(path: Path, schema: SchemaFields, name: str) -> list[str]:
     if schema.features or not schema.sequence:
         return texts
     # A row of tokens may span several objects. It belongs to the one in which it starts.
-    documents = _documents(_table(path, ["text"]))
+    documents = _documents(path)
     ends = np.cumsum([len(document) + 1 for document in documents])
     starts = np.arange(0, len(b"\n".join(documents)) - schema.sequence, schema.sequence)
     return [texts[index] for index in np.searchsorted(ends, starts, side="right")]
 
 
-def _wanted(path: Path, schema: SchemaFields) -> list[str]:
-    if not schema.features:
-        found = [name for name, _ in next(_objects(path), (0, ()))[1]]
-        raise FedmlxError(f'{undeclared(path, found)}. To read a "text" field instead, declare Schema(sequence=128)')
-    return declared(schema)
-
-
-def _documents(table: Table) -> list[bytes]:
-    documents = []
+def _documents(path: Path) -> list[bytes]:
+    table, documents = _table(path, ["text"]), []
     for row, text in enumerate(table.texts("text")):
         if table.columns["text"][row] is None:
             raise FedmlxError(f"{table.where(row, 'text')}: the value is missing; fill it in or delete the row")
