@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -55,23 +55,24 @@ class Task:
 
     model: Callable[[], nn.Module]
     loss: Callable[..., mx.array] | None = None
-    metrics: Callable[..., Mapping[str, Any]] | None = field(default=None, kw_only=True)
-    evaluate: Callable[[Any, Any], Mapping[str, Any]] | None = field(default=None, kw_only=True)
-    load: Callable[[Path], Any] | None = field(default=None, kw_only=True)
-    schema: Schema = field(default=Schema(), kw_only=True)
-    weight: Callable[[Any], float] | None = field(default=None, kw_only=True)
-    batches: Callable[[Any, int, np.random.Generator], Iterable[Any]] | None = field(default=None, kw_only=True)
-    throughput: Callable[..., Mapping[str, float]] | None = field(default=None, kw_only=True)
-    holdout: Callable[[Any, float, np.random.Generator], tuple[Any, Any]] | None = field(default=None, kw_only=True)
-    optimizer: Callable[[], optim.Optimizer] | None = field(default=None, kw_only=True)
-    train: Callable[[Any, Any, Context], Mapping[str, Any] | None] | None = field(default=None, kw_only=True)
-    averaged: Sequence[str] = field(default=(), kw_only=True)
-    personal: Sequence[str] = field(default=(), kw_only=True)
-    extras: Callable[[Any], Mapping[str, Sequence[int]]] | None = field(default=None, kw_only=True)
-    statistics: Callable[[Any], Mapping[str, Any]] | None = field(default=None, kw_only=True)
-    prepare: Callable[[Any, Mapping[str, np.ndarray]], None] | None = field(default=None, kw_only=True)
-    fingerprint: Callable[[Any], Mapping[str, str]] | None = field(default=None, kw_only=True)
-    export: Callable[[Any, Path], None] | None = field(default=None, kw_only=True)
+    _: KW_ONLY
+    metrics: Callable[..., Mapping[str, Any]] | None = None
+    evaluate: Callable[[Any, Any], Mapping[str, Any]] | None = None
+    load: Callable[[Path], Any] | None = None
+    schema: Schema = field(default=Schema())
+    weight: Callable[[Any], float] | None = None
+    batches: Callable[[Any, int, np.random.Generator], Iterable[Any]] | None = None
+    throughput: Callable[..., Mapping[str, float]] | None = None
+    holdout: Callable[[Any, float, np.random.Generator], tuple[Any, Any]] | None = None
+    optimizer: Callable[[], optim.Optimizer] | None = None
+    train: Callable[[Any, Any, Context], Mapping[str, Any] | None] | None = None
+    averaged: Sequence[str] = ()
+    personal: Sequence[str] = ()
+    extras: Callable[[Any], Mapping[str, Sequence[int]]] | None = None
+    statistics: Callable[[Any], Mapping[str, Any]] | None = None
+    prepare: Callable[[Any, Mapping[str, np.ndarray]], None] | None = None
+    fingerprint: Callable[[Any], Mapping[str, str]] | None = None
+    export: Callable[[Any, Path], None] | None = None
 
     def __post_init__(self) -> None:
         for entry in fields(self):
