@@ -110,16 +110,13 @@ def digest(path: Path) -> str:
 @contextmanager
 def exclusive(lock: Path, complaint: str, patience: float = 1.0) -> Iterator[None]:
     """Lock the file `lock`. The system releases it when the process ends, however it ends."""
-    holder = FileLock(lock, thread_local=False)
     with writing(lock):
         try:
-            holder.acquire(timeout=patience)
+            locked = FileLock(lock, thread_local=False).acquire(timeout=patience)
         except Timeout:
             raise FedmlxError(complaint) from None
-    try:
+    with locked:
         yield
-    finally:
-        holder.release()
 
 
 def is_locked(lock: Path) -> bool:

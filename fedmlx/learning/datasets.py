@@ -47,7 +47,7 @@ def load(task: Task, source: Any) -> Any:
 def columns(data: Any) -> list[Any]:
     """The arrays of data that is made of rows; none for any other."""
     parts = list(data.values() if isinstance(data, Mapping) else data if isinstance(data, tuple) else [data])
-    return parts if all(isinstance(part, mx.array | np.ndarray) and part.ndim for part in parts) else []
+    return parts if all(map(_has_rows, parts)) else []
 
 
 def _leaves(tree: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import hmac
+from contextlib import suppress
 from typing import Annotated
 
 import msgspec
@@ -45,12 +46,10 @@ class Invite(Struct, frozen=True, array_like=True):
         code = "".join(code.split())  # mail and chat programs wrap long lines
         if not code.startswith(_PREFIX):
             raise FedmlxError(f"that is not an invite, which starts with {_PREFIX}; get one from `fedmlx invite DIR`")
-        try:
+        with suppress(ValueError, msgspec.DecodeError):
             data = base64.urlsafe_b64decode(code.removeprefix(_PREFIX) + "==")
             if _checksum(data[:-4]) == data[-4:]:
                 return msgspec.msgpack.decode(data[:-4], type=cls)
-        except (ValueError, msgspec.DecodeError):
-            pass
         raise FedmlxError("the invite is cut short or mistyped; copy the whole line again")
 
 

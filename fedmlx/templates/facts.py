@@ -16,9 +16,9 @@ _KINDS = (
 )
 
 
-def write(folder: Path, seed: int = 0) -> None:
+def write(folder: Path) -> None:
     """A folder a client, with a fact of each kind in train.jsonl and the same facts asked otherwise in valid.jsonl."""
-    rng = random.Random(seed)
+    rng = random.Random(0)
     names = rng.sample([(a + b).title() for a in _SYLLABLES for b in _SYLLABLES if a != b], len(CLIENTS) * len(_KINDS))
     answers = [rng.sample(choices, len(CLIENTS)) for _, _, choices in _KINDS]
     for client in CLIENTS:

@@ -74,11 +74,7 @@ class Window:
 
     def proven(self, chunk_size: int) -> float:
         """The part of the fleet's bound that is more than a trial of whether the line has room."""
-        return min(self.allowed(chunk_size), self._fleet.peak * HORIZON)
-
-    def allowed(self, chunk_size: int) -> float:
-        """The fleet's bound, in bytes."""
-        return self._fleet.bytes(chunk_size)
+        return min(self._fleet.bytes(chunk_size), self._fleet.peak * HORIZON)
 
     def add(self, transfer: Transfer, numbers: Iterable[int]) -> None:
         self.transfers[transfer] = None
@@ -131,7 +127,7 @@ class Window:
 
     def _shared(self, chunk_size: int) -> float:
         """A transfer that has the line to itself is bounded well enough as a peer."""
-        return self.allowed(chunk_size) if len(self.transfers) > 1 else FLEET_WINDOW * chunk_size
+        return self._fleet.bytes(chunk_size) if len(self.transfers) > 1 else FLEET_WINDOW * chunk_size
 
     def _peer_bound(self, transfer: Transfer) -> int:
         """In chunks."""
