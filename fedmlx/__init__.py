@@ -10,9 +10,10 @@ if TYPE_CHECKING:
     from fedmlx.client.agent import Agent
     from fedmlx.coordinator.api import Coordinator, Result
     from fedmlx.coordinator.reports.export import parameters
+    from fedmlx.data.schema import Schema
     from fedmlx.learning.server.fold import RuleContext, Update
     from fedmlx.simulation.run import simulate
-    from fedmlx.task import Context, Schema, Task
+    from fedmlx.task import Context, Task
 
 __all__ = [
     "Agent",
@@ -29,13 +30,13 @@ __all__ = [
 ]
 
 # Imported on first use, so that `fedmlx status` and the pytest plugin do not wait for MLX.
-_HOMES = {
+_MODULES = {
     "Agent": "client.agent",
     "Context": "task",
     "Coordinator": "coordinator.api",
     "Result": "coordinator.api",
     "RuleContext": "learning.server.fold",
-    "Schema": "task",
+    "Schema": "data.schema",
     "Task": "task",
     "Update": "learning.server.fold",
     "parameters": "coordinator.reports.export",
@@ -46,6 +47,6 @@ _blas.preload()
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'fedmlx' has no attribute {name!r}")
-    return getattr(import_module(f"fedmlx.{_HOMES[name]}"), name)
+    return getattr(import_module(f"fedmlx.{_MODULES[name]}"), name)

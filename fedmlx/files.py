@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old one or the new one, and holding a folder for one process."""
+"""Writing files so that a crash leaves the old one or the new one, and locking a folder for one process."""
 
 import errno
 import fcntl
@@ -109,20 +109,17 @@ def digest(path: Path) -> str:
 
 @contextmanager
 def exclusive(lock: Path, complaint: str, patience: float = 1.0) -> Iterator[None]:
-    """Hold `lock`. The system releases it when the process ends, however it ends."""
-    holder = FileLock(lock, thread_local=False)
+    """Lock the file `lock`. The system releases it when the process ends, however it ends."""
     with writing(lock):
         try:
-            holder.acquire(timeout=patience)
+            locked = FileLock(lock, thread_local=False).acquire(timeout=patience)
         except Timeout:
             raise FedmlxError(complaint) from None
-    try:
+    with locked:
         yield
-    finally:
-        holder.release()
 
 
-def is_held(lock: Path) -> bool:
+def is_locked(lock: Path) -> bool:
     """Whether some process is in `exclusive`, whose lock is an flock. This writes nothing."""
     try:
         with lock.open("rb") as file:

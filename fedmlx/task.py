@@ -5,47 +5,18 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from fedmlx.data.schema import Schema as Schema
 from fedmlx.errors import FedmlxError
-from fedmlx.values import plain
 
 if TYPE_CHECKING:
     import mlx.core as mx
     import mlx.nn as nn
     import mlx.optimizers as optim
     import numpy as np
-
-
-@dataclass(frozen=True, kw_only=True)
-class Schema:
-    """How every client turns its files into arrays. It is declared because no one client sees every class.
-
-    Attributes:
-        features: The columns of a table that make up `x`, in order.
-        label: The column that holds `y`.
-        classes: The labels, or image folders, that become 0, 1, 2 and so on. Without them `y` is a number.
-        image: The height, width and channels (1 or 3) to which images are brought.
-        sequence: The length of the rows of bytes into which text is cut, for next-token prediction.
-    """
-
-    features: Sequence[str] = ()
-    label: str | None = None
-    classes: Sequence[str | int | bool] = ()
-    image: tuple[int, int, int] | None = None
-    sequence: int | None = None
-
-    def __post_init__(self) -> None:
-        for entry in fields(self):  # as from np.unique, or a data frame's columns
-            object.__setattr__(self, entry.name, plain(getattr(self, entry.name), f"Schema's {entry.name}"))
-
-    def read(self, path: str | Path) -> tuple[np.ndarray, ...]:
-        """The arrays that the default loader makes of a file or folder, for a script or a task's own `load`."""
-        from fedmlx.data import readers
-
-        return readers.read(Path(path), self)
 
 
 @dataclass(kw_only=True)
@@ -84,23 +55,24 @@ class Task:
 
     model: Callable[[], nn.Module]
     loss: Callable[..., mx.array] | None = None
-    metrics: Callable[..., Mapping[str, Any]] | None = field(default=None, kw_only=True)
-    evaluate: Callable[[Any, Any], Mapping[str, Any]] | None = field(default=None, kw_only=True)
-    load: Callable[[Path], Any] | None = field(default=None, kw_only=True)
-    schema: Schema = field(default=Schema(), kw_only=True)
-    weight: Callable[[Any], float] | None = field(default=None, kw_only=True)
-    batches: Callable[[Any, int, np.random.Generator], Iterable[Any]] | None = field(default=None, kw_only=True)
-    throughput: Callable[..., Mapping[str, float]] | None = field(default=None, kw_only=True)
-    holdout: Callable[[Any, float, np.random.Generator], tuple[Any, Any]] | None = field(default=None, kw_only=True)
-    optimizer: Callable[[], optim.Optimizer] | None = field(default=None, kw_only=True)
-    train: Callable[[Any, Any, Context], Mapping[str, Any] | None] | None = field(default=None, kw_only=True)
-    averaged: Sequence[str] = field(default=(), kw_only=True)
-    personal: Sequence[str] = field(default=(), kw_only=True)
-    extras: Callable[[Any], Mapping[str, Sequence[int]]] | None = field(default=None, kw_only=True)
-    statistics: Callable[[Any], Mapping[str, Any]] | None = field(default=None, kw_only=True)
-    prepare: Callable[[Any, Mapping[str, np.ndarray]], None] | None = field(default=None, kw_only=True)
-    fingerprint: Callable[[Any], Mapping[str, str]] | None = field(default=None, kw_only=True)
-    export: Callable[[Any, Path], None] | None = field(default=None, kw_only=True)
+    _: KW_ONLY
+    metrics: Callable[..., Mapping[str, Any]] | None = None
+    evaluate: Callable[[Any, Any], Mapping[str, Any]] | None = None
+    load: Callable[[Path], Any] | None = None
+    schema: Schema = field(default=Schema())
+    weight: Callable[[Any], float] | None = None
+    batches: Callable[[Any, int, np.random.Generator], Iterable[Any]] | None = None
+    throughput: Callable[..., Mapping[str, float]] | None = None
+    holdout: Callable[[Any, float, np.random.Generator], tuple[Any, Any]] | None = None
+    optimizer: Callable[[], optim.Optimizer] | None = None
+    train: Callable[[Any, Any, Context], Mapping[str, Any] | None] | None = None
+    averaged: Sequence[str] = ()
+    personal: Sequence[str] = ()
+    extras: Callable[[Any], Mapping[str, Sequence[int]]] | None = None
+    statistics: Callable[[Any], Mapping[str, Any]] | None = None
+    prepare: Callable[[Any, Mapping[str, np.ndarray]], None] | None = None
+    fingerprint: Callable[[Any], Mapping[str, str]] | None = None
+    export: Callable[[Any, Path], None] | None = None
 
     def __post_init__(self) -> None:
         for entry in fields(self):

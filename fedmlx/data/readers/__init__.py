@@ -3,43 +3,45 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 
-from fedmlx.data.readers import archives, delimited, images, jsonl, plain
+from fedmlx.data.readers import array_files, csv_files, images, jsonl, text_files
+from fedmlx.data.schema_fields import SchemaFields
 from fedmlx.errors import FedmlxError
-from fedmlx.task import Schema
 
+# A reader is a module with `read(path, schema)` and, if its format names columns, `column(path, schema, name)`.
 _FORMATS = {
-    ".npz": archives,
-    ".safetensors": archives,
-    ".csv": delimited,
-    ".tsv": delimited,
+    ".npz": array_files,
+    ".safetensors": array_files,
+    ".csv": csv_files,
+    ".tsv": csv_files,
     ".jsonl": jsonl,
     ".ndjson": jsonl,
-    ".txt": plain,
-    ".md": plain,
+    ".txt": text_files,
+    ".md": text_files,
 }
 
 
-def read(path: Path, schema: Schema) -> tuple[np.ndarray, ...]:
+def read(path: Path, schema: SchemaFields) -> tuple[np.ndarray, ...]:
     """`(x, y)` with one example a row, or `(x,)` for data without labels."""
-    with _reading(path, schema):
-        arrays: tuple[np.ndarray, ...] = _FORMATS.get(path.suffix.lower(), images).read(path, schema)
+    with _reader_for(path, schema) as reader:
+        arrays: tuple[np.ndarray, ...] = reader.read(path, schema)
     return arrays
 
 
-def column(path: Path, schema: Schema, name: str) -> list[str]:
+def column(path: Path, schema: SchemaFields, name: str) -> list[str]:
     """The text of the column or array `name`, for each row that `read` returns."""
-    with _reading(path, schema):
-        if (reader := _FORMATS.get(path.suffix.lower(), images)) in (images, plain):
+    with _reader_for(path, schema) as reader:
+        if not hasattr(reader, "column"):
             raise FedmlxError(f"{path} has no column {name!r}; only CSV, TSV, JSON Lines, .npz and .safetensors do")
         texts: list[str] = reader.column(path, schema, name)
     return texts
 
 
 @contextmanager
-def _reading(path: Path, schema: Schema) -> Iterator[None]:
+def _reader_for(path: Path, schema: SchemaFields) -> Iterator[ModuleType]:
     """Refuse what no format can read, and report a failure of the disk as what it is."""
     _check(schema)
     known = path.suffix.lower() in _FORMATS
@@ -53,12 +55,12 @@ def _reading(path: Path, schema: Schema) -> Iterator[None]:
                 f"{path} is not of a type that fedmlx reads; give a {', '.join(_FORMATS)} file or a folder of images, "
                 "or give the Task a load function"
             )
-        yield
+        yield _FORMATS.get(path.suffix.lower(), images)
     except OSError as error:
         raise FedmlxError(f"cannot read {error.filename or path}: {error.strerror or error}") from error
 
 
-def _check(schema: Schema) -> None:
+def _check(schema: SchemaFields) -> None:
     for name in ("features", "classes"):
         if isinstance(value := getattr(schema, name), str | set | frozenset):  # a set's order differs between clients
             raise FedmlxError(f"Schema's {name} is {value!r}; give a list, whose order is the same on every client")

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fedmlx.data.readers.names import class_indices, fold, quoted
+from fedmlx.data.readers.name_matching import class_indices, normalized, quoted
+from fedmlx.data.schema_fields import SchemaFields
 from fedmlx.errors import FedmlxError, needs_extra
-from fedmlx.task import Schema
 
 # Named, because Pillow hands some of its other formats to outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM")
@@ -17,7 +17,7 @@ _CLUTTER_FILES = {"icon", "readme", "license"}
 _CLUTTER_SUFFIXES = {".db", ".ini", ".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".xmp", ".aae"}
 
 
-def read(path: Path, schema: Schema) -> tuple[np.ndarray, ...]:
+def read(path: Path, schema: SchemaFields) -> tuple[np.ndarray, ...]:
     entries = _entries(path)
     folders = [entry for entry in entries if entry.is_dir()]
     names = [folder.name for folder in folders]
@@ -41,11 +41,11 @@ def read(path: Path, schema: Schema) -> tuple[np.ndarray, ...]:
 
 def _entries(folder: Path) -> list[Path]:
     """What people put in `folder`, in an order that is the same on every file system."""
-    return sorted(filter(_is_data, folder.iterdir()), key=lambda entry: (fold(entry.name), entry.name))
+    return sorted(filter(_is_data, folder.iterdir()), key=lambda entry: (normalized(entry.name), entry.name))
 
 
 def _is_data(entry: Path) -> bool:
-    name = fold(entry.name)
+    name = normalized(entry.name)
     if entry.is_dir():
         return not name.startswith(".") and name not in _CLUTTER_FOLDERS
     return not name.startswith(".") and name not in _CLUTTER_FILES and entry.suffix.lower() not in _CLUTTER_SUFFIXES

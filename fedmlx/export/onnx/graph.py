@@ -9,7 +9,7 @@ import onnx
 from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper, numpy_helper
 
-from fedmlx.export.onnx.program import PerRow, Program, Shape, Step, Tensor
+from fedmlx.export.onnx.primitives import PerRow, Program, Shape, Step, Tensor
 
 INPUT = "input"
 
@@ -42,6 +42,9 @@ class Graph:
         name = f"constant_{next(self._numbers)}"
         self._constants[name] = np.asarray(value, dtype)
         return name
+
+    def real(self, value: float) -> str:
+        return self.constant(value, np.float32)
 
     def integers(self, values: ArrayLike) -> str:
         return self.constant(values, np.int64)

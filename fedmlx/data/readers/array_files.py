@@ -2,23 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
 from numpy.lib.npyio import NpzFile
 
-from fedmlx.data.readers.names import class_indices, fold, locate, quoted
+from fedmlx.data.readers.name_matching import class_indices, locate, normalized, quoted
+from fedmlx.data.schema_fields import SchemaFields
 from fedmlx.errors import FedmlxError
-from fedmlx.task import Schema
 from fedmlx.text import printable
 
 
-def read(path: Path, schema: Schema) -> tuple[np.ndarray, ...]:
+def read(path: Path, schema: SchemaFields) -> tuple[np.ndarray, ...]:
     x, *labels = _load(path, "y", optional=True)
     return _numbers(path, "x", x), *(_labels(path, y, schema.classes) for y in labels)
 
 
-def column(path: Path, schema: Schema, name: str) -> list[str]:
+def column(path: Path, schema: SchemaFields, name: str) -> list[str]:
     return _texts(path, name, _load(path, name)[1])
 
 
@@ -26,7 +27,7 @@ def _load(path: Path, other: str, optional: bool = False) -> list[np.ndarray]:
     """`x` and one other array, which has as many rows."""
 
     def pick(found: Sequence[str], fetch: Callable[[str], np.ndarray]) -> list[np.ndarray]:
-        wanted = ["x"] if optional and other not in map(fold, found) else ["x", other]
+        wanted = ["x"] if optional and other not in map(normalized, found) else ["x", other]
         return [np.asarray(fetch(found[locate([name], found, str(path), "array")[0]])) for name in wanted]
 
     with path.open("rb") as file:
@@ -36,11 +37,7 @@ def _load(path: Path, other: str, optional: bool = False) -> list[np.ndarray]:
                     arrays = pick(archive.files, archive.__getitem__)
             else:
                 with safetensors.safe_open(path, framework="np") as tensors:
-                    halves = {name for name in tensors.keys() if tensors.get_slice(name).get_dtype() == "BF16"}  # noqa: SIM118
-                    arrays = pick(
-                        tensors.keys(),
-                        lambda name: _bfloat16(path, name) if name in halves else tensors.get_tensor(name),
-                    )
+                    arrays = pick(tensors.keys(), lambda name: _tensor(path, tensors, name))
         except FedmlxError:
             raise
         except Exception as error:  # zipfile, zlib, NumPy and safetensors each raise several kinds
@@ -60,8 +57,10 @@ def _load(path: Path, other: str, optional: bool = False) -> list[np.ndarray]:
     return arrays
 
 
-def _bfloat16(path: Path, name: str) -> np.ndarray:
-    """NumPy has no bfloat16, but it is the upper half of a float32."""
+def _tensor(path: Path, tensors: safetensors.safe_open, name: str) -> Any:
+    if tensors.get_slice(name).get_dtype() != "BF16":
+        return tensors.get_tensor(name)
+    # NumPy has no bfloat16, but it is the upper half of a float32.
     tensor = dict(safetensors.deserialize(path.read_bytes()))[name]
     return (np.frombuffer(tensor["data"], "<u2").astype(np.uint32) << 16).view(np.float32).reshape(tensor["shape"])
 
