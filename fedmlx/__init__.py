@@ -8,8 +8,9 @@ from fedmlx.errors import FedmlxError
 
 if TYPE_CHECKING:
     from fedmlx.client.agent import Agent
-    from fedmlx.coordinator.api import Coordinator, Result
+    from fedmlx.coordinator.api import Coordinator
     from fedmlx.coordinator.reports.export import parameters
+    from fedmlx.coordinator.run import Result
     from fedmlx.data.schema import Schema
     from fedmlx.learning.server.fold import RuleContext, Update
     from fedmlx.simulation.run import simulate
@@ -34,7 +35,7 @@ _MODULES = {
     "Agent": "client.agent",
     "Context": "task",
     "Coordinator": "coordinator.api",
-    "Result": "coordinator.api",
+    "Result": "coordinator.run",
     "RuleContext": "learning.server.fold",
     "Schema": "data.schema",
     "Task": "task",

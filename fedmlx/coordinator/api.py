@@ -17,8 +17,7 @@ from fedmlx.config.parsing import read, with_functions
 from fedmlx.coordinator import reports
 from fedmlx.coordinator.daemon import open_daemon
 from fedmlx.coordinator.network import brokers, membership
-from fedmlx.coordinator.run import Result as Result
-from fedmlx.coordinator.run import Run
+from fedmlx.coordinator.run import Result, Run
 from fedmlx.coordinator.storage import stored_settings
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.coordinator.storage.store import open_store

@@ -63,7 +63,7 @@ async def open_daemon(
     )
     receiver = Receiver(lambda name, message: gateway.send(gateway.by_name[name], message), gateway.echoes)
     presence = Presence(config.broker, queue.put_nowait)
-    receiver.requests.window.absent = downloads.deliveries.window.absent = presence.absent
+    receiver.requests.window.absent = downloads.scheduler.window.absent = presence.absent
     uploads = Uploads(folder, layout, chunk_size, receiver, queue.put_nowait)
     fleet = Fleet(gateway, downloads, uploads, presence, queue.put_nowait)
     for client in (clients := await members.everyone(store)):

@@ -134,8 +134,8 @@ def _compressed(layout: Layout, update: Tensors, setting: str, owed: Tensors) ->
     code, coded, lost = codec(setting), dict(update), Tensors()
     for name in layout.named("trained"):  # one at a time, so that the same memory serves each
         change = np.asarray(coded.pop(name)) + (np.asarray(owed.pop(name)) if name in owed else np.float32(0))
-        parts, seen = compress(code, {name: np.asarray(change)})
+        parts, seen = compress(code, name, np.asarray(change))
         coded |= tensors.prefixed("", parts)
         with np.errstate(invalid="ignore"):
-            lost[name] = mx.array(np.subtract(change, seen[name], out=seen[name]))
+            lost[name] = mx.array(np.subtract(change, seen, out=seen))
     return coded, lost

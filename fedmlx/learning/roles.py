@@ -9,7 +9,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from fedmlx.data.readers.names import fold
+from fedmlx.data.readers.name_matching import normalized
 from fedmlx.errors import FedmlxError, listing
 from fedmlx.layout import EXTRAS, SHARED, Layout, Role, Tensor
 from fedmlx.learning import tensors
@@ -202,7 +202,7 @@ def _meaning(schema: Schema) -> dict[str, str]:
     """Each field that is set. The readers match names in any letter case, and numbers by value."""
 
     def word(value: Any) -> str:
-        return f"{float(value):.17g}" if isinstance(value, Real) else fold(str(value))
+        return f"{float(value):.17g}" if isinstance(value, Real) else normalized(str(value))
 
     found: dict[str, str] = {}
     for name, value in vars(schema).items():

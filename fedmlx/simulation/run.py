@@ -18,10 +18,10 @@ from fedmlx.client.home import Home
 from fedmlx.client.worker import Worker
 from fedmlx.concurrency import race
 from fedmlx.config import Config
-from fedmlx.coordinator.api import ConfigSource, Result, checked, open_run
+from fedmlx.coordinator.api import ConfigSource, checked, open_run
 from fedmlx.coordinator.daemon import open_daemon
 from fedmlx.coordinator.network import membership
-from fedmlx.coordinator.run import Run
+from fedmlx.coordinator.run import Result, Run
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.errors import FedmlxError, listing
 from fedmlx.learning.runtime.thread import compute, settle

@@ -21,7 +21,7 @@ ALONE = {"min_clients": 1}
 
 
 def seen(setting, values):
-    return compress(codec(setting), {"w": np.asarray(values, np.float32)})[1]["w"]
+    return compress(codec(setting), "w", np.asarray(values, np.float32))[1]
 
 
 def test_the_codes_give_what_is_worked_by_hand():
@@ -42,13 +42,13 @@ def test_the_codes_give_what_is_worked_by_hand():
     st.sampled_from(SETTINGS),
 )
 def test_any_tensor_is_coded_in_the_declared_parts_within_the_codes_error(values, setting):
-    parts, result = compress(codec(setting), {"": values})
+    parts, result = compress(codec(setting), "", values)
     assert {name: part.shape for name, part in parts.items()} == {
         n: s for n, (s, _) in codec(setting).parts(values.shape).items()
     }
     step = {"fp16": 2**-11, "int8": 0.5 / 127, "int4": 0.5 / 7, "topk:0.05": 1}[setting]
-    assert result[""].shape == values.shape and result[""].dtype == np.float32
-    assert np.abs(result[""] - values).max(initial=0) <= 1.001 * step * np.abs(values).max(initial=0) + 1e-7
+    assert result.shape == values.shape and result.dtype == np.float32
+    assert np.abs(result - values).max(initial=0) <= 1.001 * step * np.abs(values).max(initial=0) + 1e-7
 
 
 @pytest.mark.parametrize("bad", [mx.nan, mx.inf])

@@ -13,7 +13,7 @@ from fedmlx.layout import Layout
 from fedmlx.learning.server.tensor_file import TensorFile
 from fedmlx.protocol import abilities
 from fedmlx.protocol.blobs import Manifest, Source
-from fedmlx.protocol.flow.deliveries import Deliveries
+from fedmlx.protocol.flow.download_scheduler import DownloadScheduler
 from fedmlx.protocol.invites import BrokerAccess
 from fedmlx.protocol.messages import Difference, Echo, Probe, Profile, Release, Want, Welcome
 from fedmlx.transport.link import Link
@@ -33,7 +33,7 @@ class Downloads:
     ) -> None:
         self._gateway, self._broker, self._chunk_size = gateway, config.broker, config.broker.chunk_size
         self._sender = Sender(link)
-        self.deliveries = Deliveries(gateway.echoes, embedded=config.broker.listen is not None)
+        self.scheduler = DownloadScheduler(gateway.echoes, embedded=config.broker.listen is not None)
         profile = Profile(
             seed=config.seed,
             options=config.options,
@@ -94,7 +94,7 @@ class Downloads:
         self.releases = {version: release for version, release in self.releases.items() if version in versions}
         for blob in [blob for blob, version in self._versions.items() if version not in versions]:
             del self._sources[blob], self._versions[blob]
-            self.deliveries.retire(blob)
+            self.scheduler.retire(blob)
 
     def broadcast(self, version: int, receivers: Collection[str]) -> None:
         """Send a version, or its difference, once for all of these who lack it."""
@@ -103,7 +103,7 @@ class Downloads:
         near = {name for name in lacking if release.difference and self._fetched.get(name) == version - 1}
         for blob, group in ((release.blob, lacking - near), (release.difference and release.difference.blob, near)):
             if blob:
-                self.deliveries.broadcast(blob, group)
+                self.scheduler.broadcast(blob, group)
 
     def holds(self, name: str, version: int) -> None:
         """It may have fetched that from an earlier coordinator."""
@@ -111,7 +111,7 @@ class Downloads:
 
     def listens(self, name: str, release: Release) -> bool:
         blobs = (release.blob, release.difference.blob) if release.difference else (release.blob,)
-        return any(self.deliveries.listens(name, blob.id) for blob in blobs)
+        return any(self.scheduler.listens(name, blob.id) for blob in blobs)
 
     def within(self, name: str, blob: bytes, chunk: int) -> bool:
         """Whether the blob that a client last asked for has that chunk. A slow line may hold it after it is retired."""
@@ -125,14 +125,14 @@ class Downloads:
         self._asked[name] = source.manifest
         if source.id in self._versions:
             self._fetched[name] = self._versions[source.id]
-        self.deliveries.want(name, source.manifest, want, self._loop.time())
+        self.scheduler.want(name, source.manifest, want, self._loop.time())
         self._send_what_is_due()
 
     def answer(self, name: str, probe: Probe) -> None:
-        self._behind_the_chunks(name, self.deliveries.answer(name, probe))
+        self._behind_the_chunks(name, self.scheduler.answer(name, probe))
 
     def echoed(self, name: str, echo: Echo) -> None:
-        self.deliveries.echoed(name, echo, self._loop.time())
+        self.scheduler.echoed(name, echo, self._loop.time())
         self._send_what_is_due()
 
     def _behind_the_chunks(self, name: str, message: Probe | Echo) -> None:
@@ -140,12 +140,12 @@ class Downloads:
 
     def _send_what_is_due(self, woken_for: float = 0.0) -> None:
         now, topics = max(self._loop.time(), woken_for), self._gateway.topics
-        for name, blob, chunks, probe in self.deliveries.due(now):
+        for name, blob, chunks, probe in self.scheduler.due(now):
             topic = topics.client(self._gateway.by_name[name].keys.id) if name else topics.broadcast(blob)
             self._sender.send(topic, self._sources[blob], chunks)
             if name and probe:
                 self._behind_the_chunks(name, probe)
         if self._timer:
             self._timer.cancel()
-        wake_at = self.deliveries.wake_at(now)
+        wake_at = self.scheduler.wake_at(now)
         self._timer = None if wake_at is None else self._loop.call_at(wake_at, self._send_what_is_due, wake_at)

@@ -54,7 +54,7 @@ class Sessions:
                     self._uploads.receiver.reconnected()
                 else:
                     for name in self._clients:
-                        self._downloads.deliveries.forget(name)
+                        self._downloads.scheduler.forget(name)
             elif (kind := packets.kind(item)) == packets.CHUNK:
                 await self._uploads.receiver.deliver([item, *inbox.further_chunks()])
             elif kind == packets.WILL:
@@ -134,7 +134,7 @@ class Sessions:
         self._heard(name, beat)
         # A client that cannot answer a probe shows a new connection only by the will that its last one left.
         if admitted.new_session or (client.will and not self._gateway.echoes(name)):
-            self._downloads.deliveries.forget(name)
+            self._downloads.scheduler.forget(name)
             self._uploads.receiver.doubt(name)
         client.will = False
 
@@ -193,9 +193,9 @@ class Sessions:
 
     def give_up_on_the_silent(self) -> None:
         """And on stalled transfers. Nobody is to blame for a wait on the coordinator's own line."""
-        now, up, down = self._clock(), self._uploads.receiver.requests.window, self._downloads.deliveries.window
+        now, up, down = self._clock(), self._uploads.receiver.requests.window, self._downloads.scheduler.window
         self._nudge(self._presence.check(now - min(max(up.delay, down.delay), STALLED), self._vanished))
-        self._progress.moved(up.held_back() + down.held_back(), now)
+        self._progress.moved(up.waiting_peers() + down.waiting_peers(), now)
         self._progress.check(now)
 
     def _nudge(self, names: Iterable[str]) -> None:

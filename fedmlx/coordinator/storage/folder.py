@@ -27,6 +27,18 @@ class StateFolder:
     path: Path
     durable: bool = True
 
+    database = files.Entry("fedmlx.db")
+    database_log = files.Entry("fedmlx.db-wal")  # which after a kill holds the last rounds
+    database_log_index = files.Entry("fedmlx.db-shm")
+    status = files.Entry("status.json")
+    settings = files.Entry("settings.json")
+    calling = files.Entry("calling.txt")
+    base = files.Entry("base.safetensors")
+    checkpoints = files.Entry("checkpoints")
+    spool = files.Entry("spool")
+    _secrets_file = files.Entry("secrets.json")
+    _lock = files.Entry("coordinator.lock")
+
     @classmethod
     def existing(cls, path: str | os.PathLike[str]) -> "StateFolder":
         folder = cls(Path(path))
@@ -45,7 +57,7 @@ class StateFolder:
         """Make what is missing. `fedmlx invite` and the daemon may both be at it."""
         for folder in (self.path, self.checkpoints, self.spool):
             files.private_folder(folder)
-        with self.setting_up():
+        with self.setup_lock():
             if not self.has_secrets and not self.database.exists():
                 fresh = _Secrets(1, Identity().secret, secrets.token_urlsafe(18))
                 self.write(self._secrets_file, msgspec.json.encode(fresh))
@@ -61,7 +73,7 @@ class StateFolder:
             with files.writing(path):
                 files.sync(path)
 
-    def setting_up(self) -> AbstractContextManager[None]:
+    def setup_lock(self) -> AbstractContextManager[None]:
         return files.exclusive(self.path / "setup.lock", f"another command is stuck setting up {self.path}", 30)
 
     def locked(self) -> AbstractContextManager[None]:
@@ -74,7 +86,7 @@ class StateFolder:
 
     @property
     def in_use(self) -> bool:
-        return files.is_held(self._lock)
+        return files.is_locked(self._lock)
 
     @property
     def read_only(self) -> bool:
@@ -101,47 +113,6 @@ class StateFolder:
     @property
     def broker_password(self) -> str:
         return self._secrets.broker_password
-
-    @property
-    def _secrets_file(self) -> Path:
-        return self.path / "secrets.json"
-
-    @property
-    def database(self) -> Path:
-        return self.path / "fedmlx.db"
-
-    @property
-    def beside_database(self) -> tuple[Path, Path]:
-        """SQLite's write-ahead log, which after a kill holds the last rounds, and the index to it."""
-        return self.path / "fedmlx.db-wal", self.path / "fedmlx.db-shm"
-
-    @property
-    def _lock(self) -> Path:
-        return self.path / "coordinator.lock"
-
-    @property
-    def status(self) -> Path:
-        return self.path / "status.json"
-
-    @property
-    def settings(self) -> Path:
-        return self.path / "settings.json"
-
-    @property
-    def calling(self) -> Path:
-        return self.path / "calling.txt"
-
-    @property
-    def base(self) -> Path:
-        return self.path / "base.safetensors"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def spool(self) -> Path:
-        return self.path / "spool"
 
     def weights(self, checkpoint: int) -> Path:
         return self.checkpoints / f"{checkpoint:06}-weights.safetensors"

@@ -121,7 +121,7 @@ def _explained(path: Path) -> Iterator[None]:
 @contextmanager
 def _without_writing(folder: StateFolder) -> Iterator[str]:
     """The URI by which to read a database in WAL mode, where SQLite may not make the files that it needs for that."""
-    database, (log, index) = folder.database, folder.beside_database
+    database, log, index = folder.database, folder.database_log, folder.database_log_index
     if log.exists() and index.exists():  # a coordinator is running, or was killed
         yield f"{_uri(database)}?mode=ro"
         return
@@ -177,7 +177,7 @@ async def _migrate(connection: aiosqlite.Connection, folder: StateFolder) -> Non
     for (view,) in await connection.execute_fetchall("SELECT name FROM temp.sqlite_schema"):
         await connection.execute_fetchall(f"DROP VIEW temp.{view}")
     if await _format(connection, folder) < len(MIGRATIONS):
-        with folder.setting_up():
+        with folder.setup_lock():
             await connection.execute_fetchall("PRAGMA journal_mode = WAL")
             steps = "".join(MIGRATIONS[await _format(connection, folder) :])
             await connection.executescript(f"BEGIN IMMEDIATE; {steps} PRAGMA user_version = {len(MIGRATIONS)}; COMMIT")

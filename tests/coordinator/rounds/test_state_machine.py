@@ -10,8 +10,10 @@ from fedmlx.coordinator.rounds.events import (
     Close,
     Commit,
     Committed,
+    Configured,
     Delivered,
     Gone,
+    Halted,
     Link,
     Online,
     Plan,
@@ -29,7 +31,7 @@ class Machine:
             map(str, count(100 * number)),
         )
         self.rounds = Rounds(config, Plan(number, number, "train"), assignments, expected, tokens.__next__, 0)
-        self.now, self.effects = 0, []
+        self.config, self.now, self.effects = config, 0, []
         self.feed(Link(up=True), *map(Online, online))
 
     def feed(self, *events, at=None):
@@ -158,6 +160,20 @@ def test_time_without_a_broker_does_not_count_against_a_deadline():
     machine = Machine("abc", start_with=3, timeout=100).deliver("ab").feed(Link(up=False), at=10)
     assert not machine.feed(Tick(), Link(up=True), *map(Online, "abc"), at=1000).committing
     assert machine.rounds.wake_at(1000) == 1090
+
+
+def test_a_pause_and_a_spent_budget_reach_the_rounds_as_events():
+    machine = Machine("ab", start_with=3)
+    assert not machine.feed(Configured(machine.config, paused=True), Online("c"), Online("d")).drawn
+    assert machine.rounds.waiting_for(0).code == "paused"
+    assert machine.feed(Configured(machine.config, barred=frozenset("b"))).drawn == "acd"
+
+
+def test_a_halt_drops_all_work_and_refuses_nobody():
+    machine = Machine("abc", start_with=3, max_clients=2, spare_clients=1).deliver("ab")
+    machine.feed(Configured(machine.config, paused=True), Halted())
+    assert machine.closed == dict.fromkeys("abc", "not_needed") and not machine.drawn
+    assert machine.feed(Configured(machine.config)).drawn == "abc"
 
 
 BUFFERED = {"mode": "buffered", "buffer": 3, "max_staleness": 1}
