@@ -93,10 +93,10 @@ async def commit(run: Run, fleet: Fleet, effect: Commit) -> CommitOutcome:
 
 
 async def _combine(run: Run, job: JobKind, contributions: Sequence[Contribution], number: int) -> Combined | None:
-    round = Round(number, await members.count(run.store), run.budget.noise_multiplier if run.budget else 0.0)
+    count, multiplier = await members.count(run.store), run.budget.noise_multiplier if run.budget else 0.0
 
-    def combine() -> Combined | None:
-        return job.combine(run.model, run.checkpoint, contributions, round)
+    def combine() -> Combined | None:  # from the checkpoint as it is now, since a failed attempt uses one up
+        return job.combine(Round(number, run.model, run.checkpoint, contributions, count, multiplier))
 
     if what := job.user_code(run.config):
         return await run.code.require(what, combine, run.reload_checkpoint)

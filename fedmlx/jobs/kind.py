@@ -1,4 +1,4 @@
-"""What a kind of job must say. Only `when`, `wanted` and `perform` have no default."""
+"""What a kind of job must say. Only `when` and `perform` have no default."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -9,7 +9,6 @@ from fedmlx.config import Config
 from fedmlx.layout import Layout
 from fedmlx.learning.local.learner import Learner, Product, Work
 from fedmlx.learning.server.contribution import Contribution
-from fedmlx.learning.server.global_model import Checkpoint, GlobalModel
 from fedmlx.learning.server.step import Combined, Round
 from fedmlx.task import Task
 
@@ -20,9 +19,9 @@ class JobKind(ABC):
     when: Literal["before", "rounds", "after"]
     validates = False  # whether its updates report on held-out data, which the commit then pools
 
-    @abstractmethod
     def wanted(self, task: Task, config: Config) -> bool:
         """Whether this run has the job at all."""
+        return True
 
     @abstractmethod
     def perform(self, learner: Learner, work: Work, examples: int | float) -> Product:
@@ -44,8 +43,6 @@ class JobKind(ABC):
         """Which of the user's functions `combine` calls, if any, as messages name it."""
         return None
 
-    def combine(
-        self, model: GlobalModel, before: Checkpoint, contributions: Sequence[Contribution], round: Round
-    ) -> Combined | None:
-        """On the coordinator, in name order. `Combined(before, metrics)` only records figures, and None nothing."""
+    def combine(self, round: Round) -> Combined | None:
+        """On the coordinator. `Combined(round.before, metrics)` only records figures, and None not even those."""
         return None

@@ -17,7 +17,7 @@ from fedmlx.learning import tensors
 from fedmlx.learning.local.learner import Learner, Product, Work
 from fedmlx.learning.server import screening
 from fedmlx.learning.server.contribution import Contribution
-from fedmlx.learning.server.global_model import Checkpoint, Diverged, GlobalModel, not_finite
+from fedmlx.learning.server.global_model import Checkpoint, Diverged, not_finite
 from fedmlx.learning.server.step import Combined, Round
 from fedmlx.learning.server.tensor_file import TensorFile
 from fedmlx.protocol.limits import MAX_STATISTICS
@@ -65,14 +65,13 @@ class Statistics(JobKind):
     def user_code(self, config: Config) -> str:
         return "the task's prepare"
 
-    def combine(
-        self, model: GlobalModel, before: Checkpoint, contributions: Sequence[Contribution], round: Round
-    ) -> Combined:
+    def combine(self, round: Round) -> Combined:
         """Whatever `prepare` changes is published with every version."""
+        model, before = round.model, round.before
         assert model.task.prepare is not None
         totals: dict[str, np.ndarray] = {}
-        for file in (TensorFile(contribution.tensors) for contribution in contributions):
-            totals = {name: file.whole(name) + totals.get(name, 0) for name in file.shapes}
+        for file in (TensorFile(c.tensors) for c in round.contributions):
+            totals = {name: file.whole(name) + totals.get(name, 0) for name in sorted(file.shapes)}
         module = model.holding(before.weights)
         old = tensors.flatten(module.parameters())
         with np.errstate(all="ignore"):

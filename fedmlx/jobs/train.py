@@ -1,7 +1,6 @@
 """A round: clients train from the assigned version and send their change, and the coordinator steps by the mean."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,11 +20,10 @@ from fedmlx.learning.local.learner import PERSONAL, Alteration, Learner, Product
 from fedmlx.learning.pooling import pooled
 from fedmlx.learning.server import screening, step
 from fedmlx.learning.server.contribution import Contribution
-from fedmlx.learning.server.global_model import Checkpoint, GlobalModel
 from fedmlx.learning.server.step import Combined, Round
 from fedmlx.learning.server.tensor_file import TensorFile
 from fedmlx.learning.tensors import Tensors
-from fedmlx.task import Context, Task
+from fedmlx.task import Context
 
 _STATE, _RESIDUAL = "state/", "residual/"
 # Far beyond any real change, and small enough that an optimizer can square it in float32.
@@ -36,9 +34,6 @@ _LARGEST_CODE = 128
 
 class Train(JobKind):
     when, validates = "rounds", True
-
-    def wanted(self, task: Task, config: Config) -> bool:
-        return True
 
     def perform(self, learner: Learner, work: Work, examples: int | float) -> Product:
         return learner.attempt(work, partial(_validate_and_train, learner, work, examples))
@@ -71,12 +66,10 @@ class Train(JobKind):
     def user_code(self, config: Config) -> str | None:
         return "the aggregation rule" if callable(config.aggregation.rule) else None
 
-    def combine(
-        self, model: GlobalModel, before: Checkpoint, contributions: Sequence[Contribution], round: Round
-    ) -> Combined:
-        combined = step.take(model, before, contributions, round)
-        reports = zip(step.counts(contributions, model.config), (c.metrics for c in contributions), strict=True)
-        trained = {"train_loss": None} if model.config.privacy else pooled(reports, "train_")
+    def combine(self, round: Round) -> Combined:
+        combined = step.take(round)
+        reports = zip(round.counts(), (c.metrics for c in round.contributions), strict=True)
+        trained = {"train_loss": None} if round.model.config.privacy else pooled(reports, "train_")
         return combined._replace(metrics={**trained, **combined.metrics})
 
 

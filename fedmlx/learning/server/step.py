@@ -25,11 +25,21 @@ _MASTER, _RULE = "master/", "rule/"
 
 
 class Round(NamedTuple):
-    """What is known of the round that is being committed, beside its contributions."""
+    """The round that is being committed."""
 
     number: int
+    model: GlobalModel
+    before: Checkpoint
+    contributions: Sequence[Contribution]  # in the order of their clients' names
     members: int  # of the federation
     noise_multiplier: float  # 0 unless the run is private
+
+    def counts(self) -> list[float]:
+        """Each one's examples, after the cap. A client that withholds its count weighs as the median one does."""
+        cap = self.model.config.aggregation.max_examples or math.inf
+        given = [c.examples and min(c.examples, cap) for c in self.contributions]
+        usual = statistics.median([count for count in given if count] or [1])
+        return [count or usual for count in given]
 
 
 class Combined(NamedTuple):
@@ -40,16 +50,9 @@ class Combined(NamedTuple):
     alignments: Sequence[Alignment] = ()
 
 
-def counts(contributions: Sequence[Contribution], config: Config) -> list[float]:
-    """After the cap. A client that withholds its count weighs as the median one does."""
-    given = [c.examples and min(c.examples, config.aggregation.max_examples or math.inf) for c in contributions]
-    usual = statistics.median([count for count in given if count] or [1])
-    return [count or usual for count in given]
-
-
-def take(model: GlobalModel, before: Checkpoint, contributions: Sequence[Contribution], round: Round) -> Combined:
-    """To save memory, it uses `before` up."""
-    config, layout = model.config, model.layout
+def take(round: Round) -> Combined:
+    """To save memory, it uses `round.before` up."""
+    model, before, config, layout = round.model, round.before, round.model.config, round.model.layout
     context = RuleContext(
         round=round.number,
         clients=round.members,
@@ -60,14 +63,14 @@ def take(model: GlobalModel, before: Checkpoint, contributions: Sequence[Contrib
     weights = tensors.without(SHARED, before.weights)
     tensors.assign(model.module, weights)  # so that it keeps no older ones alive
     origins = {name: np.array(weights[name].astype(mx.float32)) for name in layout.named("averaged")}
-    changes, alignments = _fold(config, layout, contributions, origins, context, round)
+    changes, alignments = _fold(round, origins, context)
     with hardware.using("cpu", config.client.threads):  # the same bits on a Mac with or without a busy GPU
         for name, origin in origins.items():
             change = changes.pop(name)
             value = origin if name in model.frozen_statistics else origin + change
             value = np.maximum(value, 0) if name.endswith("running_var") else value  # after noise, or an attack
             weights[name] = mx.array(value).astype(weights[name].dtype)
-        masters, training, metrics = _optimize(config, layout, before, changes, round.number)
+        masters, training, metrics = _optimize(round, changes)
         weights |= tensors.prefixed(SHARED, context.shared)
         setting, difference = config.server.compression, None
         if setting == "none":
@@ -83,18 +86,12 @@ def take(model: GlobalModel, before: Checkpoint, contributions: Sequence[Contrib
         return Combined(after, metrics, alignments)
 
 
-def _fold(
-    config: Config,
-    layout: Layout,
-    contributions: Sequence[Contribution],
-    origins: Arrays,
-    context: RuleContext,
-    round: Round,
-) -> tuple[Arrays, list[Alignment]]:
+def _fold(round: Round, origins: Arrays, context: RuleContext) -> tuple[Arrays, list[Alignment]]:
+    config, layout, contributions = round.model.config, round.model.layout, round.contributions
     codecs = {code: screening.codecs(layout, code) for code in {c.compression for c in contributions}}
     updates = [
         Update(c.client, count, round.number - c.round, c.tensors, codecs[c.compression])
-        for c, count in zip(contributions, counts(contributions, config), strict=True)
+        for c, count in zip(contributions, round.counts(), strict=True)
     ]
     shapes = {name: layout.tensors[name].shape for name in layout.named("trained", "averaged")}
     cohort, rule = Cohort(updates, shapes, origins), config.aggregation.rule
@@ -123,11 +120,10 @@ def _by_own_rule(rule: Rule, layout: Layout, updates: Sequence[Update], context:
     return changes
 
 
-def _optimize(
-    config: Config, layout: Layout, before: Checkpoint, changes: Arrays, number: int
-) -> tuple[Tensors, Tensors, dict[str, float | None]]:
+def _optimize(round: Round, changes: Arrays) -> tuple[Tensors, Tensors, dict[str, float | None]]:
     """It empties `changes`, and works a tensor at a time, so that no copy of the whole model is needed twice."""
-    gradients = {name: -mx.array(changes.pop(name)) for name in layout.named("trained")}
+    config, before = round.model.config, round.before
+    gradients = {name: -mx.array(changes.pop(name)) for name in round.model.layout.named("trained")}
     settings = schedules.spanning(config.server, config.rounds.total)
     metrics: dict[str, float | None] = {}
     if settings.clip_norm:
@@ -138,7 +134,7 @@ def _optimize(
     # Nested, since the state's top level has keys of its own that a tensor's name could clash with.
     optimizer.init({"tensors": masters})
     tensors.overwrite(optimizer.state, tensors.under(prefix, before.training))
-    optimizer.learning_rate = schedules.rate(settings, number - 1)
+    optimizer.learning_rate = schedules.rate(settings, round.number - 1)
     stepped = optimizer.apply_gradients({"tensors": gradients}, {"tensors": masters})["tensors"]
     del gradients, masters
     before.training.clear()
