@@ -1,20 +1,24 @@
 """The manual's references name everything that there is, and its links lead somewhere."""
 
 import ast
+import json
 import re
 import sqlite3
 import tomllib
 from contextlib import closing
 from dataclasses import fields
 
+import msgspec
 import pytest
 import typer
+from msgspec import inspect
 
 import fedmlx
 from fedmlx.cli import app
 from fedmlx.config import optimizers, parse, tables
 from fedmlx.coordinator.storage.schema import MIGRATIONS
-from fedmlx.protocol.messages import KINDS
+from fedmlx.protocol.invites import Invite
+from fedmlx.protocol.messages import KINDS, Profile
 from tests.support.pages import blocks, prose
 from tests.support.processes import ROOT
 
@@ -53,9 +57,56 @@ def test_every_key_option_field_name_command_and_flag_is_documented():
     assert not unmentioned("commands.md", [*(f"fedmlx {name}" for name in commands), *flags])
 
 
-def test_the_protocol_page_has_every_message_with_its_kind_and_fields():
-    documented = {int(row[0]): quoted(" ".join(row)) for row in rows("docs/protocol.md") if row[0].isdigit()}
-    assert documented == {kind: [message.__name__, *message.__struct_fields__] for message, kind in KINDS.items()}
+def test_the_protocol_page_has_every_message_with_its_kind():
+    documented = re.findall(r"^\| (\d+) \| \[`(\w+)`\]", prose("docs/protocol.md"), re.M)
+    assert documented == [(str(kind), message.__name__) for message, kind in KINDS.items()]
+
+
+def wire_type(kind, nested):
+    """In the protocol page's notation. The structures that it mentions are added to `nested`."""
+    match kind:
+        case inspect.StructType():
+            nested.append(kind.cls)
+            return f"`{kind.cls.__name__}`"
+        case inspect.UnionType():
+            return " or ".join(wire_type(each, nested) for each in kind.types)
+        case inspect.ListType() | inspect.VarTupleType():
+            return f"array of {wire_type(kind.item_type, nested)}"
+        case inspect.TupleType():
+            return f"[{', '.join(wire_type(each, nested) for each in kind.item_types)}]"
+        case inspect.DictType():
+            return f"map of {wire_type(kind.key_type, nested)} to {wire_type(kind.value_type, nested)}"
+        case inspect.LiteralType():
+            return type(kind.values[0]).__name__
+    name = type(kind).__name__.removesuffix("Type").lower()
+    return {"bytes": "bin", "none": "nil"}.get(name, name)
+
+
+def wire_default(field):
+    if field.required:
+        return "required"
+    value = field.default_factory() if field.default is msgspec.NODEFAULT else field.default
+    return "`nil`" if value is None else f"`{json.dumps(value)}`"
+
+
+def test_the_protocol_page_has_every_field_of_every_structure_with_its_type_and_default():
+    expected, structs = {}, [*KINDS, Invite, Profile, tables.Client]
+    while structs:
+        struct = structs.pop()
+        expected["Settings" if struct is tables.Client else struct.__name__] = [
+            (field.encode_name, wire_type(field.type, structs), wire_default(field))
+            for field in inspect.type_info(struct).fields
+        ]
+    sections = re.findall(r"^### `(\w+)`\n(.*?)(?=^#|\Z)", prose("docs/protocol.md"), re.M | re.S)
+    field_with_a_meaning = re.compile(r"^\| `(\w+)` \| (.+?) \| (.+?) \| .+ \|$", re.M)
+    assert {name: field_with_a_meaning.findall(text) for name, text in sections} == expected
+
+
+def test_the_security_page_recovers_a_row_from_its_update(capsys):
+    (program,), (shown,) = blocks("docs/security.md", "python"), blocks("docs/security.md", "text")
+    exec(program, names := {})
+    assert capsys.readouterr().out == shown
+    assert [float(value) for value in shown.split()] == pytest.approx(names["secret_row"][0].tolist())
 
 
 def test_the_state_page_has_every_table_with_its_columns():
@@ -65,7 +116,7 @@ def test_the_state_page_has_every_table_with_its_columns():
             "SELECT t.name, c.name FROM sqlite_schema t, pragma_table_info(t.name) c "
             "WHERE t.type = 'table' AND t.name NOT LIKE 'sqlite%'"
         ).fetchall()
-    documented = {(row[0].strip("`"), name) for row in rows("docs/state.md") for name in quoted(row[1])}
+    documented = {(row[0].strip("`"), name) for row in rows("docs/state.md") for name in quoted(row[-1])}
     assert columns and not set(columns) - documented
 
 
