@@ -7,6 +7,7 @@ import re
 import signal
 import struct
 import sys
+import textwrap
 from pathlib import Path
 from urllib.request import urlopen
 
@@ -67,13 +68,13 @@ def test_the_tutorial_teaches_each_mac_the_spirals_of_the_other(tmp_path, termin
     terminal(coordinate.replace("8470", str(dashboard)), folder)
     a = terminal(first)
     eventually(lambda: "joined as a" in a.output or a.poll() is not None)
-    (folder / "parcel").rename(tmp_path / "parcel")
+    (folder / "second-mac").rename(tmp_path / "second-mac")
     terminal(second).succeeds()
     a.succeeds()
     with urlopen(f"http://127.0.0.1:{dashboard}/metrics") as metrics:
         assert b"\nfedmlx_round 12.0\n" in metrics.read()
     terminal(finish, folder).succeeds()
-    for place in (folder, tmp_path / "parcel"):
+    for place in (folder, tmp_path / "second-mac"):
         assert printed(terminal("python <~/spirals/use.py", place)) == "['east', 'north', 'west', 'south']\n"
 
 
@@ -95,15 +96,25 @@ def test_the_tls_how_to_gives_a_broker_that_its_invites_reach(tmp_path, terminal
     assert re.search(r"^broker +[\d.]+ ms", report, re.M) and "u'fedmlx'" in broker.output
 
 
-def test_the_line_how_to_shows_what_compression_buys(terminal):
-    (script,) = blocks("docs/how-to/links.md", "sh")
+def test_the_slow_link_how_to_shows_what_compression_buys(terminal):
+    (script,) = (block for block in blocks("docs/how-to/deployment.md", "sh") if "fedmlx simulate" in block)
     plain, int4 = re.findall(r"^5 +2 +\d+ +([\d.]+) ", printed(terminal(script)), re.M)
     assert float(plain) - float(int4) == pytest.approx(4 * (19_600 - 3_200) / 250_000, abs=0.08)  # bytes over the rate
 
 
+def test_the_simulation_how_to_gives_one_accuracy_from_the_shell_and_from_python(tmp_path, terminal):
+    init, simulate, _pytest = blocks("docs/how-to/testing.md", "sh")
+    notebook, _tests = blocks("docs/how-to/testing.md", "python")
+    (accuracy,) = re.findall(r"^5 +2 .* ([\d.]+)$", printed(terminal(init + simulate)), re.M)
+    script = f"import asyncio\nasync def main():\n{textwrap.indent(notebook, '    ')}asyncio.run(main())\n"
+    (tmp_path / "mine/notebook.py").write_text(script)
+    (found,) = re.findall(r"'accuracy': ([\d.]+)", printed(terminal("python notebook.py", tmp_path / "mine")))
+    assert float(found) == pytest.approx(float(accuracy), abs=1e-4)
+
+
 def test_the_pytest_how_to_passes(tmp_path, terminal):
-    init, run = blocks("docs/how-to/testing.md", "sh")
-    (tests,) = blocks("docs/how-to/testing.md", "python")
+    init, _simulate, run = blocks("docs/how-to/testing.md", "sh")
+    _notebook, tests = blocks("docs/how-to/testing.md", "python")
     (tmp_path / "saved").write_text(tests)
     assert f" {tests.count('def test_')} passed" in printed(terminal(f"{init}cp ../saved test_task.py\n{run}"))
 
