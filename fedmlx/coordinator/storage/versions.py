@@ -51,7 +51,7 @@ class Contribution(msgspec.Struct, frozen=True):
 
 
 class Record(msgspec.Struct, frozen=True):
-    """What the coordinator signs for a version. docs/audit.md describes it."""
+    """What the coordinator signs for a version. docs/state.md describes it."""
 
     coordinator: bytes
     previous: str | None
