@@ -2,25 +2,25 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
 import numpy as np
 
-from fedmlx.data.readers import array_files, csv_files, images, jsonl, text_files
 from fedmlx.data.schema_fields import SchemaFields
 from fedmlx.errors import FedmlxError
 
-# A reader is a module with `read(path, schema)` and, if its format names columns, `column(path, schema, name)`.
+# A reader is a file here with `read(path, schema)` and, if its format names columns, `column(path, schema, name)`.
 _FORMATS = {
-    ".npz": array_files,
-    ".safetensors": array_files,
-    ".csv": csv_files,
-    ".tsv": csv_files,
-    ".jsonl": jsonl,
-    ".ndjson": jsonl,
-    ".txt": text_files,
-    ".md": text_files,
+    ".npz": "array_files",
+    ".safetensors": "array_files",
+    ".csv": "csv_files",
+    ".tsv": "csv_files",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".txt": "text_files",
+    ".md": "text_files",
 }
 
 
@@ -55,7 +55,7 @@ def _reader_for(path: Path, schema: SchemaFields) -> Iterator[ModuleType]:
                 f"{path} is not of a type that fedmlx reads; give a {', '.join(_FORMATS)} file or a folder of images, "
                 "or give the Task a load function"
             )
-        yield _FORMATS.get(path.suffix.lower(), images)
+        yield import_module(f"{__name__}.{_FORMATS.get(path.suffix.lower(), 'images')}")
     except OSError as error:
         raise FedmlxError(f"cannot read {error.filename or path}: {error.strerror or error}") from error
 
