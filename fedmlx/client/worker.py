@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from fedmlx.client.answers import answer
 from fedmlx.client.crashes import LOADING, Crashes
-from fedmlx.client.downloads import COORDINATOR, Downloads
 from fedmlx.client.home import Card, Home
+from fedmlx.client.lanes.compute import answer
+from fedmlx.client.lanes.transfers import COORDINATOR, Downloads
 from fedmlx.client.outbox import Answer, Outbox
 from fedmlx.client.session import Session
 from fedmlx.client.training import Training

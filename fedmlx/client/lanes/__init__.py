@@ -1,0 +1,1 @@
+"""The lanes in which an agent works."""
