@@ -11,14 +11,14 @@ from fedmlx import files
 from fedmlx.client.awake import Awake
 from fedmlx.client.conditions import Conditions
 from fedmlx.client.crashes import LOADING, Crashes
-from fedmlx.client.home import Card, Home
+from fedmlx.client.home import Credentials, Home
 from fedmlx.client.known_brokers import KnownBrokers
 from fedmlx.client.training import Training
 from fedmlx.client.worker import Worker
 from fedmlx.concurrency import Service, race
 from fedmlx.learning.runtime import hardware
 from fedmlx.learning.runtime.thread import compute, settle
-from fedmlx.privacy.local import Floor
+from fedmlx.privacy.local import LocalPrivacy
 from fedmlx.protocol.invites import BrokerAccess, Invite
 from fedmlx.task import TaskSource
 from fedmlx.transport.mqtt import MqttLink
@@ -74,16 +74,16 @@ class Agent(Service):
         proxy: str | None = None,
     ) -> None:
         self._route = Route.checked(cert_file, key_file, proxy)
-        self._floor = Floor(*plain((noise_multiplier, clip_norm, max_updates), "a setting of the agent"))
+        self._privacy = LocalPrivacy(*plain((noise_multiplier, clip_norm, max_updates), "a setting of the agent"))
         self._task, self._data, self._name, self._stay = task, data, name, stay
         self._conditions = Conditions(mains_only, hours, plain(max_memory, "max_memory"))
         self._invite = None if invite is None else Invite.decode(invite)
         self._home = Home.default(self._invite, name) if home is None else Home(Path(home))
         self._output = None if output is None else Path(output)
 
-    async def _checked(self, card: Card, crashes: Crashes) -> Training:
-        training = Training(self._task, self._data, card.name)
-        if not (card.joined and crashes.doing == LOADING):  # or the coordinator would never hear of that crash
+    async def _checked(self, credentials: Credentials, crashes: Crashes) -> Training:
+        training = Training(self._task, self._data, credentials.name)
+        if not (credentials.joined and crashes.doing == LOADING):  # or the coordinator would never hear of that crash
             async with crashes.during(LOADING):
                 await training.check(self._output)
         await self._conditions.check_memory()
@@ -92,16 +92,16 @@ class Agent(Service):
     async def _open(self, stack: AsyncExitStack) -> Coroutine[Any, Any, None]:
         settle(self._task, self._data)
         files.raise_open_limit()
-        stack.enter_context(self._home.held())
+        stack.enter_context(self._home.locked())
         crashes = Crashes(self._home)
         stack.callback(crashes.forget)
-        card = self._home.card(self._invite, self._name)
+        credentials = self._home.credentials(self._invite, self._name)
         if self._conditions.cap:
             stack.enter_context(hardware.sparing(self._conditions.cap))
-        training = await self._checked(card, crashes)
+        training = await self._checked(credentials, crashes)
         machine = await compute(hardware.describe)
-        log.info("%s trains on %s", card.name, machine)
-        known = KnownBrokers(self._home, card)
+        log.info("%s trains on %s", credentials.name, machine)
+        known = KnownBrokers(self._home, credentials)
         link = MqttLink(known.brokers, route=self._route)
 
         def learn(announced: list[BrokerAccess]) -> None:
@@ -112,13 +112,13 @@ class Agent(Service):
         stack.callback(awake.keep, False)
         self._worker = Worker(
             self._home,
-            card,
+            credentials,
             link,
             training,
             hardware=kind,
             output=self._output,
             working=awake.keep,
-            floor=self._floor,
+            privacy=self._privacy,
             learn=learn,
             crashes=crashes,
         )
@@ -132,9 +132,9 @@ class Agent(Service):
         await self._until(self._worker.finished if self._stay else None)
 
 
-async def rehearse(agent: Agent) -> tuple[Home, Card]:
-    """Raise what would stop `agent` before it joins, leaving its home as it is. Returns that, and the card to save."""
+async def rehearse(agent: Agent) -> tuple[Home, Credentials]:
+    """Raise what would stop `agent` before it joins, leaving its home as it is. Returns that, and what to save."""
     settle(agent._task, agent._data)
-    card = agent._home.draft(agent._invite, agent._name)
-    await agent._checked(card, Crashes())
-    return agent._home, card
+    credentials = agent._home.draft(agent._invite, agent._name)
+    await agent._checked(credentials, Crashes())
+    return agent._home, credentials

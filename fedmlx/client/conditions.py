@@ -89,9 +89,9 @@ class Conditions:
         if not self.cap:
             return
         await compute(int)  # work that was stopped holds its arrays, through its exception, until the loop has seen it
-        if (held := await compute(hardware.idle_memory)) > self.cap:
+        if (taken := await compute(hardware.idle_memory)) > self.cap:
             raise FedmlxError(
-                f"the agent takes {_shown(held)} without training, over its cap of {_shown(self.cap)}; "
+                f"the agent takes {_shown(taken)} without training, over its cap of {_shown(self.cap)}; "
                 "raise --max-memory"
             )
 

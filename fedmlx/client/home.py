@@ -15,11 +15,11 @@ from fedmlx.protocol.keys import Identity, PublicKeys
 from fedmlx.text import client_name
 
 FORMAT = 1
-_CARD = "client.json"
+_CREDENTIALS = "client.json"
 _JOIN_ANEW = "join with an invite from `fedmlx invite DIR --replace NAME`"
 
 
-class Card(msgspec.Struct, frozen=True):
+class Credentials(msgspec.Struct, frozen=True):
     format: int
     name: str
     keys: bytes
@@ -40,9 +40,11 @@ class Home:
         root, name = platformdirs.user_data_path("fedmlx"), client_name(name or host_name())
         if invite is not None:
             return cls(root / PublicKeys(invite.coordinator).id.hex() / name)
-        found = sorted(card.parent for card in root.glob(f"*/*/{_CARD}") if card.parent.name == name)
+        found = sorted(file.parent for file in root.glob(f"*/*/{_CREDENTIALS}") if file.parent.name == name)
         if len(found) > 1:
-            homes = listing(str(home) for home in sorted(found, key=lambda home: -(home / _CARD).stat().st_mtime))
+            homes = listing(
+                str(home) for home in sorted(found, key=lambda home: -(home / _CREDENTIALS).stat().st_mtime)
+            )
             raise FedmlxError(
                 f"{name} has joined several federations; give its --invite, or a --home (newest first): {homes}"
             )
@@ -50,19 +52,19 @@ class Home:
             raise FedmlxError(f"{name} has joined no federation; give the --invite that `fedmlx invite DIR` prints")
         return cls(found[0])
 
-    def held(self, patience: float = 1.0) -> AbstractContextManager[None]:
+    def locked(self, patience: float = 1.0) -> AbstractContextManager[None]:
         files.private_folder(self.outbox.parent)
         files.private_folder(self.outbox)
         complaint = f"an agent is running in {self.path}; to run a second on this machine, give it another --name"
         return files.exclusive(self.path / "agent.lock", complaint, patience)
 
-    def card(self, invite: Invite | None, name: str | None) -> Card:
+    def credentials(self, invite: Invite | None, name: str | None) -> Credentials:
         """Who this client is, saved."""
-        if (card := self.draft(invite, name)) != self._stored():
-            self.save(card)
-        return card
+        if (credentials := self.draft(invite, name)) != self._stored():
+            self.save(credentials)
+        return credentials
 
-    def draft(self, invite: Invite | None, name: str | None) -> Card:
+    def draft(self, invite: Invite | None, name: str | None) -> Credentials:
         """Who this client would be. A new invite to the same federation brings a new broker address or login."""
         stored = self._stored()
         if stored is None and invite is None:
@@ -76,7 +78,7 @@ class Home:
             if name != stored.name:
                 raise FedmlxError(f"{self.path} is the home of {stored.name}, not of {name}; give another --home")
         same = stored is not None and stored.name == name
-        return Card(
+        return Credentials(
             FORMAT,
             name,
             stored.keys if stored and same else Identity().secret,
@@ -84,20 +86,20 @@ class Home:
             stored is not None and stored.joined,
         )
 
-    def _stored(self) -> Card | None:
-        path = self.path / _CARD
+    def _stored(self) -> Credentials | None:
+        path = self.path / _CREDENTIALS
         try:
             fields = msgspec.json.decode(path.read_bytes(), type=dict)
             if fields.get("format") != FORMAT:
                 raise FedmlxError(f"{path} was written by a newer fedmlx; upgrade to open it")
-            return msgspec.convert(fields, Card)
+            return msgspec.convert(fields, Credentials)
         except FileNotFoundError:
             return None
         except (OSError, msgspec.DecodeError) as error:
             raise FedmlxError(f"cannot read {path} ({error}); restore it, or delete it and {_JOIN_ANEW}") from None
 
-    def save(self, card: Card) -> None:
-        self.write(self.path / _CARD, msgspec.json.encode(card))
+    def save(self, credentials: Credentials) -> None:
+        self.write(self.path / _CREDENTIALS, msgspec.json.encode(credentials))
 
     def write(self, path: Path, content: bytes) -> None:
         files.write(path, content, durable=self.durable)
@@ -111,7 +113,7 @@ class Home:
         return self.path / "state.safetensors"
 
     @property
-    def released(self) -> Path:
+    def noised(self) -> Path:
         return self.path / "released.txt"
 
     @property

@@ -5,7 +5,7 @@ import logging
 
 import msgspec
 
-from fedmlx.client.home import Card, Home
+from fedmlx.client.home import Credentials, Home
 from fedmlx.config.addresses import dialled
 from fedmlx.errors import FedmlxError
 from fedmlx.protocol.invites import BrokerAccess, Invite
@@ -22,9 +22,9 @@ class _Record(msgspec.Struct, frozen=True):
 
 
 class KnownBrokers:
-    def __init__(self, home: Home, card: Card) -> None:
-        self._home, invite = home, Invite.decode(card.invite)
-        digest, stored = hashlib.sha256(card.invite.encode()).hexdigest(), self._stored()
+    def __init__(self, home: Home, credentials: Credentials) -> None:
+        self._home, invite = home, Invite.decode(credentials.invite)
+        digest, stored = hashlib.sha256(credentials.invite.encode()).hexdigest(), self._stored()
         if stored and stored.invite == digest and stored.brokers:
             self._record = stored
         else:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from fedmlx import files
 from fedmlx.client.home import Home
-from fedmlx.privacy.local import Floor
+from fedmlx.privacy.local import LocalPrivacy
 from fedmlx.protocol.blobs import Source
 from fedmlx.protocol.messages import Failure, Update, Verdict
 from fedmlx.text import printable
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 WITHHELD = "it has no update that its privacy allows; its own log says why"
 
 
-class Answer(NamedTuple):
+class Reply(NamedTuple):
     round: int
     message: Update | Failure
     tensors: bytes | None = None
@@ -45,7 +45,7 @@ class _Note(msgspec.Struct):
 class Entry:
     sequence: int
     round: int
-    answer: Update | Failure
+    message: Update | Failure
     source: Source | None = None
     held: bool = False
 
@@ -53,18 +53,18 @@ class Entry:
 class Outbox:
     """With `remember`, it keeps the token of its last accepted update for later agents."""
 
-    def __init__(self, home: Home, floor: Floor, remember: bool = True) -> None:
+    def __init__(self, home: Home, privacy: LocalPrivacy, remember: bool = True) -> None:
         self._home, self._remember = home, remember
         stored = home.accepted.read_bytes() if remember and home.accepted.exists() else b""
         self.last_accepted = stored.decode() if re.fullmatch(b"[0-9a-f]{32}", stored) else None
         self.entries: dict[str, Entry] = {}
         for note in sorted(filter(None, map(self._whole, home.outbox.glob("*.note"))), key=lambda note: note.sequence):
-            token, allowed = note.update.token, note.noise_multiplier >= (floor.noise_multiplier or 0)
+            token, allowed = note.update.token, note.noise_multiplier >= (privacy.noise_multiplier or 0)
             self.entries[token] = Entry(note.sequence, note.round, note.update if allowed else Failure(token, WITHHELD))
         files.sweep(home.outbox, {path for token in self.entries for path in self._paths(token)})
         files.sweep_partial(home.path)
-        self.accepted = 0  # counts changes to the accepted state
-        self.released = int(home.released.read_text()) if home.released.exists() else 0  # updates with noise
+        self.state_changes = 0  # counts changes to the accepted state
+        self.noised = int(home.noised.read_text()) if home.noised.exists() else 0  # updates with noise
 
     def _whole(self, path: Path) -> _Note | None:
         try:
@@ -77,31 +77,31 @@ class Outbox:
         note, update, state = (self._home.outbox / f"{token}.{part}" for part in ("note", "update", "state"))
         return note, update, state
 
-    async def add(self, answer: Answer, chunk_size: int) -> None:
+    async def add(self, reply: Reply, chunk_size: int) -> None:
         sequence = max((entry.sequence for entry in self.entries.values()), default=0) + 1
-        entry = Entry(sequence, answer.round, answer.message)
-        self.released += bool(answer.noise_multiplier)  # first, since the files are written even if this is cancelled
-        if isinstance(answer.message, Update):
-            entry.answer, entry.source = await asyncio.to_thread(self._store, answer, sequence, chunk_size)
-        self.entries[answer.message.token] = entry
+        entry = Entry(sequence, reply.round, reply.message)
+        self.noised += bool(reply.noise_multiplier)  # first, since the files are written even if this is cancelled
+        if isinstance(reply.message, Update):
+            entry.message, entry.source = await asyncio.to_thread(self._store, reply, sequence, chunk_size)
+        self.entries[reply.message.token] = entry
 
-    def _store(self, answer: Answer, sequence: int, chunk_size: int) -> tuple[Update, Source | None]:
+    def _store(self, reply: Reply, sequence: int, chunk_size: int) -> tuple[Update, Source | None]:
         """It waits for the disk if state or noise hangs on the update. Any other can be trained again, bit for bit."""
-        assert isinstance(answer.message, Update)
-        source = Source.of(answer.tensors, chunk_size) if answer.tensors else None
-        update = replace(answer.message, blob=source.manifest if source else None)
-        note = msgspec.msgpack.encode(_Note(sequence, answer.round, update, answer.noise_multiplier))
+        assert isinstance(reply.message, Update)
+        source = Source.of(reply.tensors, chunk_size) if reply.tensors else None
+        update = replace(reply.message, blob=source.manifest if source else None)
+        note = msgspec.msgpack.encode(_Note(sequence, reply.round, update, reply.noise_multiplier))
         note_path, update_path, state_path = self._paths(update.token)
-        released = b"%d\n" % self.released if answer.noise_multiplier else None
+        count = b"%d\n" % self.noised if reply.noise_multiplier else None
         contents = {
-            self._home.released: released,
-            update_path: answer.tensors,
-            state_path: answer.state,
+            self._home.noised: count,
+            update_path: reply.tensors,
+            state_path: reply.state,
             note_path: note,
         }
         for path, content in contents.items():
             if content is not None:
-                files.write(path, content, durable=self._home.durable and bool(answer.state or released))
+                files.write(path, content, durable=self._home.durable and bool(reply.state or count))
         return update, source
 
     def unsealed(self, chunk_size: int) -> list[str]:
@@ -110,26 +110,26 @@ class Outbox:
             token
             for token, entry in self.entries.items()
             if not entry.held
-            and isinstance(entry.answer, Update)
-            and entry.answer.blob
+            and isinstance(entry.message, Update)
+            and entry.message.blob
             and (entry.source is None or entry.source.manifest.chunk_size != chunk_size)
         ]
 
     async def seal(self, token: str, chunk_size: int) -> None:
         entry = self.entries[token]
         entry.source = await file_source(self._paths(token)[1], chunk_size)
-        entry.answer = replace(entry.answer, blob=entry.source.manifest)
+        entry.message = replace(entry.message, blob=entry.source.manifest)
 
-    def unanswered(self, chunk_size: int) -> list[Update | Failure]:
+    def offers(self, chunk_size: int) -> list[Update | Failure]:
         unsealed = self.unsealed(chunk_size)
-        return [entry.answer for token, entry in self.entries.items() if not entry.held and token not in unsealed]
+        return [entry.message for token, entry in self.entries.items() if not entry.held and token not in unsealed]
 
     def source(self, blob: bytes) -> Source | None:
         return next((entry.source for entry in self.entries.values() if entry.source and entry.source.id == blob), None)
 
-    async def state(self, *, hopeful: bool) -> bytes | None:
-        """The accepted state or, `hopeful`, that of the newest held update: buffered mode waits for no verdict."""
-        held = [self._paths(token)[2] for token, entry in self.entries.items() if hopeful and entry.held]
+    async def state(self, *, or_held: bool) -> bytes | None:
+        """The accepted state or, `or_held`, that of the newest held update: buffered mode waits for no verdict."""
+        held = [self._paths(token)[2] for token, entry in self.entries.items() if or_held and entry.held]
         for path in reversed([self._home.state, *held]):
             if path.exists():
                 with path.open("rb") as file:  # opened at once, since a verdict can move it at any moment
@@ -166,4 +166,4 @@ class Outbox:
             state.replace(self._home.state)
             if self._home.durable:
                 files.sync(self._home.path)
-        self.accepted += 1
+        self.state_changes += 1

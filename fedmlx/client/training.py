@@ -69,7 +69,7 @@ class Training:
                 export.check(output, learner.task)
             differing = learner.compare(profile.layout, profile.base_names)
             self._seed, self._validation = profile.seed, profile.validation
-            self._hold()
+            self._load_parts()
             return differing
 
         if await compute(build):
@@ -79,12 +79,12 @@ class Training:
         rng = np.random.default_rng([self._seed, *self._name.encode()])
         return datasets.holdout(self._learner.task, data, self._validation, rng)
 
-    def _hold(self) -> None:
-        self._held = self._split(self._data(self._learner.task))
+    def _load_parts(self) -> None:
+        self._loaded_parts = self._split(self._data(self._learner.task))
 
     def _parts(self) -> tuple[Any, Any]:
         """The data to train on, and to validate on."""
-        return self._held
+        return self._loaded_parts
 
     async def advanced(self, weights: Path, fetched: Path, difference: Difference) -> bytes | None:
         """The next version's file, if the difference really leads to it."""

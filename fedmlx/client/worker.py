@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import msgspec
 
 from fedmlx.client.crashes import LOADING, Crashes
-from fedmlx.client.home import Card, Home
+from fedmlx.client.home import Credentials, Home
 from fedmlx.client.lanes.compute import answer
 from fedmlx.client.lanes.transfers import COORDINATOR, Downloads
-from fedmlx.client.outbox import Answer, Outbox
+from fedmlx.client.outbox import Outbox, Reply
 from fedmlx.client.session import Session
 from fedmlx.client.training import Training
 from fedmlx.concurrency import Tasks, race, stop, within
-from fedmlx.privacy.local import Floor
+from fedmlx.privacy.local import LocalPrivacy
 from fedmlx.protocol import abilities, packets
 from fedmlx.protocol.envelope import BadPacket
 from fedmlx.protocol.flow.requests import probe_slack
@@ -72,7 +72,7 @@ class Worker:
     def __init__(
         self,
         home: Home,
-        card: Card,
+        credentials: Credentials,
         link: Link,
         training: Training,
         *,
@@ -81,15 +81,21 @@ class Worker:
         strict: bool = False,
         keep_model: bool = True,
         working: Callable[[bool], None] = lambda working: None,
-        floor: Floor | None = None,
+        privacy: LocalPrivacy | None = None,
         learn: Callable[[list[BrokerAccess]], None] = lambda brokers: None,
         crashes: Crashes | None = None,
     ) -> None:
-        self._home, self._card, self._link, self._training = home, card, link, training
+        self._home, self._credentials, self._link, self._training = home, credentials, link, training
         self._output, self._strict, self._keep_model, self._learn = output, strict, keep_model, learn
-        self._session = Session(Identity(card.keys), card.name, Invite.decode(card.invite), hardware, card.joined)
-        self._floor, self._crashes = floor or Floor(), crashes or Crashes(None if strict else home)
-        self._outbox, self._sender, self._tasks = Outbox(home, self._floor, not strict), Sender(link), Tasks()
+        self._session = Session(
+            Identity(credentials.keys),
+            credentials.name,
+            Invite.decode(credentials.invite),
+            hardware,
+            credentials.joined,
+        )
+        self._privacy, self._crashes = privacy or LocalPrivacy(), crashes or Crashes(None if strict else home)
+        self._outbox, self._sender, self._tasks = Outbox(home, self._privacy, not strict), Sender(link), Tasks()
         self._receiver = Receiver(lambda _, message: self._send(message), self._echoes)
         self._downloads = Downloads(home, link, self._session.topics, training, self._receiver)
         self._clock = asyncio.get_running_loop().time
@@ -127,7 +133,7 @@ class Worker:
     @property
     def _resting(self) -> str | None:
         delivered = self._step.activity != "training" and all(entry.held for entry in self._outbox.entries.values())
-        if delivered and self._floor.spent(self._outbox.released):
+        if delivered and self._privacy.spent(self._outbox.noised):
             return "it has sent its --max-updates"
         return self._rest or self._crashes.resting
 
@@ -192,10 +198,10 @@ class Worker:
                 self._welcome = message
                 self._link.pace(message.max_rate)
                 self._space_probes()
-                if not self._card.joined:
-                    self._card = msgspec.structs.replace(self._card, joined=True)
-                    self._home.save(self._card)
-                    log.info("joined as %s", self._card.name)
+                if not self._credentials.joined:
+                    self._credentials = msgspec.structs.replace(self._credentials, joined=True)
+                    self._home.save(self._credentials)
+                    log.info("joined as %s", self._credentials.name)
                 self._speak()
             case Expired():
                 if not self._expiries.spend(1, self._clock()) and self._complaints.spend(1, self._clock()):
@@ -226,7 +232,7 @@ class Worker:
             if verdict and verdict.outcome == "not_needed":
                 log.info("round %d: training is cut short: %s", dropped.round, printable(verdict.reason))
         if orders.notice and orders.notice != self._orders.notice and not self._strict:  # a simulation has one log
-            log.warning("the coordinator says of %s: %s", self._card.name, printable(orders.notice))
+            log.warning("the coordinator says of %s: %s", self._credentials.name, printable(orders.notice))
 
     def _speak(self) -> None:
         """Say how things stand now, and again soon in case that is lost."""
@@ -240,7 +246,7 @@ class Worker:
         if welcome is None:
             self._send(self._session.hello)
         else:
-            secret = self._floor.raised(assigned.secrecy if (assigned := self._orders.assignment) else None)
+            secret = self._privacy.stricter(assigned.secrecy if (assigned := self._orders.assignment) else None)
             self._send(
                 Heartbeat(
                     ready=self._ready,
@@ -263,7 +269,7 @@ class Worker:
         self._rescheduled.set()
 
     def _offer(self, welcome: Welcome) -> None:
-        for message in self._outbox.unanswered(welcome.profile.chunk_size):
+        for message in self._outbox.offers(welcome.profile.chunk_size):
             self._send(message)
 
     async def _repeat(self) -> None:
@@ -301,7 +307,7 @@ class Worker:
             assignment = None
         if assignment and self._step[:2] == ("training", (assignment.token, self._ready)):
             return self._step  # nothing that comes up meanwhile is worth starting again for
-        if self._floor.spent(outbox.released):
+        if self._privacy.spent(outbox.noised):
             assignment = None
         if assignment and (shortfall := self._shortfall(abilities.of_assignment(assignment))):
             return _Step("uploading", assignment.token, partial(self._decline, assignment, shortfall))
@@ -310,7 +316,9 @@ class Worker:
                 broadcast = assignment.broadcast if assignment else orders.broadcast
                 fetch = partial(self._downloads.fetch_model, release, broadcast)
                 return _Step("fetching", (release.blob.id, broadcast), fetch)
-            if self._output and self._written != (made_from := (release.blob.content, release.round, outbox.accepted)):
+            if self._output and self._written != (
+                made_from := (release.blob.content, release.round, outbox.state_changes)
+            ):
                 return _Step("fetching", made_from, partial(self._write, self._output, release, made_from))
         if not all(entry.held for entry in outbox.entries.values()):
             return _Step("uploading")
@@ -364,18 +372,18 @@ class Worker:
 
     async def _write(self, output: Path, release: Release, made_from: Hashable) -> None:
         async with self._crashes.during("writing its output"):
-            state = await self._outbox.state(hopeful=False)
+            state = await self._outbox.state(or_held=False)
             await self._training.export(self._home.model, state, output, release.round)
         self._written = made_from
 
     async def _decline(self, assignment: Assignment, reason: str) -> None:
         log.warning("round %d: %s", assignment.round, reason)
-        await self._outbox.add(Answer(assignment.round, Failure(token=assignment.token, error=reason)), 0)
+        await self._outbox.add(Reply(assignment.round, Failure(token=assignment.token, error=reason)), 0)
 
     async def _perform(self, assignment: Assignment, chunk_size: int) -> None:
         async with self._crashes.during("training", assignment.round):
-            state = await self._outbox.state(hopeful=True)
-            made = await answer(assignment, self._training, self._home.model, state, self._floor, self._strict)
+            state = await self._outbox.state(or_held=True)
+            made = await answer(assignment, self._training, self._home.model, state, self._privacy, self._strict)
         await self._outbox.add(made, chunk_size)
         if not self._keep_model:
             self._downloads.drop_model()

@@ -8,7 +8,7 @@ from fedmlx.protocol.messages import Secrecy
 
 
 @dataclass(frozen=True)
-class Floor:
+class LocalPrivacy:
     """With no `noise_multiplier`, the client does as it is told."""
 
     noise_multiplier: float | None = None
@@ -26,13 +26,13 @@ class Floor:
             if value is not None and not 0 < value < math.inf:
                 raise FedmlxError(f"--{name.replace('_', '-')} is {value}; it must be a number above 0")
 
-    def raised(self, assigned: Secrecy | None) -> Secrecy | None:
-        """The stricter of this floor and what was assigned."""
+    def stricter(self, assigned: Secrecy | None) -> Secrecy | None:
+        """The stricter of this and what was assigned."""
         if self.noise_multiplier is None or self.clip_norm is None:
             return assigned
         assigned = assigned or Secrecy(self.clip_norm)
         clip_norm = min(self.clip_norm, assigned.clip_norm)
         return Secrecy(clip_norm, max(self.noise_multiplier, assigned.noise_multiplier), assigned.stateless)
 
-    def spent(self, released: int) -> bool:
-        return self.max_updates is not None and released >= self.max_updates
+    def spent(self, noised: int) -> bool:
+        return self.max_updates is not None and noised >= self.max_updates

@@ -40,7 +40,7 @@ def _learner(task: Task, config: tuple[int, list[str]], base: bytes, layout: Lay
     return learner
 
 
-class Workshop:
+class SharedTraining:
     """What all simulated clients share."""
 
     def __init__(self, task: Task, config: Config, base: bytes, layout: Layout, executor: Executor | None) -> None:
@@ -63,44 +63,44 @@ class Workshop:
 
 
 class SimulatedTraining(Training):
-    def __init__(self, workshop: Workshop, link: MemoryLink, name: str, data: Any) -> None:
-        super().__init__(workshop.task, data, name, workshop.learners)
-        self._workshop, self._settings, self._link = workshop, workshop.config.simulation, link
+    def __init__(self, shared: SharedTraining, link: MemoryLink, name: str, data: Any) -> None:
+        super().__init__(shared.task, data, name, shared.learners)
+        self._shared, self._settings, self._link = shared, shared.config.simulation, link
         self.attack = Attack()
-        self._rng = random.Random(f"client {workshop.config.seed} {name}")
+        self._rng = random.Random(f"client {shared.config.seed} {name}")
         typical = self._settings.train_seconds or float(self._settings.speed_spread > 0)
         self.seconds = typical * self._rng.lognormvariate(0, self._settings.speed_spread)
 
     def data(self) -> Any:
-        given, workshop = self._given, self._workshop
-        with workshop.limits.calling(f"the task's load, for {self._name},", workshop.timeout):
-            return datasets.load(workshop.task, given.taken() if isinstance(given, Rows) else given)
+        given, shared = self._given, self._shared
+        with shared.limits.calling(f"the task's load, for {self._name},", shared.timeout):
+            return datasets.load(shared.task, given.taken() if isinstance(given, Rows) else given)
 
     def load(self) -> tuple[Any, Any]:
         data = self.attack.on_data(self.data())
-        with self._workshop.limits.calling(f"the task's holdout, for {self._name},", self._workshop.timeout):
+        with self._shared.limits.calling(f"the task's holdout, for {self._name},", self._shared.timeout):
             return self._split(data)
 
-    def _hold(self) -> None:
+    def _load_parts(self) -> None:
         """Nothing, so that a fleet of any size fits in memory."""
 
     def _parts(self) -> tuple[Any, Any]:
-        parts: tuple[Any, Any] = self._workshop.loaded(self)
+        parts: tuple[Any, Any] = self._shared.loaded(self)
         return parts
 
     async def _run(self, honest: Callable[[], Work], /) -> Product:
         def work() -> Work:
             return self.attack.on_work(honest())
 
-        loop, executor = asyncio.get_running_loop(), self._workshop.executor
+        loop, executor = asyncio.get_running_loop(), self._shared.executor
         assert isinstance(loop, VirtualLoop)
         if self._rng.random() < self._settings.dropout:
             self._link.cut(self._rng.expovariate(1 / self._settings.dropout_seconds))
         # An executor starts at once, so that clients overlap. Here, work that is cancelled meanwhile is never done.
-        future = executor and executor.submit(remote.perform, await thread.compute(lambda: self._workshop.pack(work())))
+        future = executor and executor.submit(remote.perform, await thread.compute(lambda: self._shared.pack(work())))
         try:
             await asyncio.sleep(self.seconds)
-            limited = partial(_perform, self._learner.perform, self._workshop.limits, self._workshop.timeout)
+            limited = partial(_perform, self._learner.perform, self._shared.limits, self._shared.timeout)
             future = future or thread.executor.submit(lambda: limited(work()))
             return self.attack.on_product(await loop.when_idle(future))
         finally:

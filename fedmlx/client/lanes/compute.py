@@ -7,12 +7,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from fedmlx.client.outbox import WITHHELD, Answer
+from fedmlx.client.outbox import WITHHELD, Reply
 from fedmlx.client.training import Training
 from fedmlx.errors import FedmlxError
 from fedmlx.learning.datasets import Unusable
 from fedmlx.privacy import noise
-from fedmlx.privacy.local import Floor
+from fedmlx.privacy.local import LocalPrivacy
 from fedmlx.protocol.messages import Assignment, Failure, Update
 from fedmlx.text import figures, printable
 
@@ -20,17 +20,17 @@ log = logging.getLogger(__name__)
 
 
 async def answer(
-    assignment: Assignment, training: Training, weights: Path, state: bytes | None, floor: Floor, strict: bool
-) -> Answer:
+    assignment: Assignment, training: Training, weights: Path, state: bytes | None, privacy: LocalPrivacy, strict: bool
+) -> Reply:
     """With `strict`, an error in the task is raised. Otherwise it becomes the answer."""
-    clock, secrecy, number = asyncio.get_running_loop().time, floor.raised(assignment.secrecy), assignment.round
+    clock, secrecy, number = asyncio.get_running_loop().time, privacy.stricter(assignment.secrecy), assignment.round
     multiplier, began = secrecy.noise_multiplier if secrecy else 0.0, clock()
 
-    def failure(reason: str) -> Answer:
+    def failure(reason: str) -> Reply:
         """A client that adds its own noise does not trust the coordinator with an error's text either."""
         if multiplier:
             log.warning("round %d: no update is sent: %s", number, printable(reason))
-        return Answer(number, Failure(token=assignment.token, error=WITHHELD if multiplier else printable(reason)))
+        return Reply(number, Failure(token=assignment.token, error=WITHHELD if multiplier else printable(reason)))
 
     if secrecy and assignment.job != "train":
         return failure(f"its privacy rules out the job, which is {assignment.job}")
@@ -72,4 +72,4 @@ async def answer(
     )
     if secrecy:
         update = replace(update, examples=None, metrics={}, validation_examples=0, validation={})
-    return Answer(number, update, product.update, None if stateless else product.state, multiplier)
+    return Reply(number, update, product.update, None if stateless else product.state, multiplier)

@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fedmlx import files
-from fedmlx.client.home import Card, Home
-from fedmlx.client.service.supervisors import Job, supervisor
+from fedmlx.client.home import Credentials, Home
+from fedmlx.client.service.supervisors import Program, supervisor
 from fedmlx.errors import FedmlxError, listing
 from fedmlx.text import client_name, printable
 
@@ -25,17 +25,17 @@ _INHERITED = ("PATH", "PYTHONPATH", "FEDMLX_MODEL", "HF_HOME", "HF_HUB_CACHE", "
 _STOPS_WITHIN = 10.0
 
 
-def install(home: Home, card: Card, options: Sequence[str], proxy: str | None = None) -> str:
+def install(home: Home, credentials: Credentials, options: Sequence[str], proxy: str | None = None) -> str:
     """Start `fedmlx client` with `options`, now and at every login, in place of any before. Returns its label."""
     system, place = supervisor(), home.path.resolve()
-    readable = "".join(f"{word}-" for word in re.findall("[A-Za-z0-9]+", card.name))
-    label = f"fedmlx-{readable}{_tag(card.name)}-{_tag(place)}"
+    readable = "".join(f"{word}-" for word in re.findall("[A-Za-z0-9]+", credentials.name))
+    label = f"fedmlx-{readable}{_tag(credentials.name)}-{_tag(place)}"
     # The home is spelt out because the default follows the host's name, which a Mac changes with the network.
     command = [sys.executable, "-P", "-m", "fedmlx", "client", f"--home={place}", *options]
     environment = {name: os.environ[name] for name in _INHERITED if name in os.environ} | {_LABEL: label}
     environment |= {"FEDMLX_PROXY": proxy} if proxy else {}
-    job, path = Job(label, command, Path.cwd(), environment), system.files(label)[0]
-    for text in (*command, str(job.folder), *environment.values()):
+    program, path = Program(label, command, Path.cwd(), environment), system.files(label)[0]
+    for text in (*command, str(program.folder), *environment.values()):
         if re.search("[\0-\x1f\x7f\ud800-\udfff]", text):
             raise FedmlxError(f"a service cannot hold {text!r}; rename it to UTF-8 text with no control characters")
 
@@ -43,14 +43,14 @@ def install(home: Home, card: Card, options: Sequence[str], proxy: str | None = 
     for old in {label, *earlier}:  # launchd still knows one whose run is over
         with suppress(FedmlxError):  # if it goes on running, the lock says so
             _run([system.stop(old)], "")
-    with home.held(patience=_STOPS_WITHIN if earlier else 1.0):
-        home.save(card)
+    with home.locked(patience=_STOPS_WITHIN if earlier else 1.0):
+        home.save(credentials)
     for old in earlier:
         _delete(old)
     for file in filter(None, (path, system.log(label))):
         with files.writing(file):
             file.parent.mkdir(parents=True, exist_ok=True)
-    files.write(path, system.unit(job), mode=0o600 if proxy else 0o644)  # a proxy's address may hold a password
+    files.write(path, system.unit(program), mode=0o600 if proxy else 0o644)  # a proxy's address may hold a password
     _run(system.start(label), f"wrote {path}, but could not start it")
     return label
 

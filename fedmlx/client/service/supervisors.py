@@ -13,7 +13,7 @@ _RESTART_AFTER = 60
 
 
 @dataclass(frozen=True)
-class Job:
+class Program:
     label: str
     command: Sequence[str]
     folder: Path
@@ -30,7 +30,7 @@ class Supervisor(Protocol):
     def log(self, label: str) -> Path | None:
         """None if the supervisor keeps the log itself."""
 
-    def unit(self, job: Job) -> bytes: ...
+    def unit(self, program: Program) -> bytes: ...
     def start(self, label: str) -> list[list[str]]: ...
     def stop(self, label: str) -> list[str]: ...
     def follow(self, label: str) -> str: ...
@@ -46,19 +46,19 @@ class Launchd:
     def log(self, label: str) -> Path:
         return Path.home() / "Library/Logs/fedmlx" / f"{label}.log"
 
-    def unit(self, job: Job) -> bytes:
+    def unit(self, program: Program) -> bytes:
         return plistlib.dumps(
             {
-                "Label": job.label,
-                "ProgramArguments": list(job.command),
-                "WorkingDirectory": str(job.folder),
-                "EnvironmentVariables": dict(job.environment),
+                "Label": program.label,
+                "ProgramArguments": list(program.command),
+                "WorkingDirectory": str(program.folder),
+                "EnvironmentVariables": dict(program.environment),
                 "RunAtLoad": True,
                 "KeepAlive": {"SuccessfulExit": False},
                 "ThrottleInterval": _RESTART_AFTER,
                 "ProcessType": "Background",
-                "StandardOutPath": str(self.log(job.label)),
-                "StandardErrorPath": str(self.log(job.label)),
+                "StandardOutPath": str(self.log(program.label)),
+                "StandardErrorPath": str(self.log(program.label)),
             }
         )
 
@@ -83,17 +83,17 @@ class Systemd:
     def log(self, label: str) -> None:
         return None
 
-    def unit(self, job: Job) -> bytes:
+    def unit(self, program: Program) -> bytes:
         lines = [
             "[Unit]",
             "Description=fedmlx agent",
             "",
             "[Service]",
             # Through `nice` rather than Nice=, as systemd refuses a program whose own path holds a quote.
-            f"ExecStart=nice -n 19 {' '.join(map(_quoted, job.command)).replace('$', '$$')}",
+            f"ExecStart=nice -n 19 {' '.join(map(_quoted, program.command)).replace('$', '$$')}",
             # This one takes no quotes. The slash keeps a last space or backslash from being read as syntax.
-            f"WorkingDirectory={job.folder}/",
-            *(f"Environment={_quoted(f'{name}={value}')}" for name, value in job.environment.items()),
+            f"WorkingDirectory={program.folder}/",
+            *(f"Environment={_quoted(f'{name}={value}')}" for name, value in program.environment.items()),
             "IOSchedulingClass=idle",
             "SyslogIdentifier=fedmlx",
             "Restart=on-failure",
