@@ -5,7 +5,7 @@ import random
 import secrets
 from collections.abc import Callable
 from concurrent.futures import Executor
-from functools import cached_property, lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import cloudpickle
@@ -27,39 +27,28 @@ from fedmlx.transport.memory import MemoryLink
 _SHARDS_IN_MEMORY = 128
 
 
-def _perform(perform: Callable[[Work], Product], limits: TimeLimits, timeout: float, work: Work) -> Product:
+def _perform(learner: Learner, limits: TimeLimits, timeout: float, work: Work) -> Product:
     """Virtual time stands still during real work, so no deadline of the rounds could end a task that hangs."""
     with limits.calling(f"the task, in {work.name}'s {work.job} job,", timeout):
-        return perform(work)
+        return learner.perform(work)
 
 
-def _learner(task: Task, config: tuple[int, list[str]], base: bytes, layout: Layout, timeout: float) -> Learner:
-    learner = Learner(task, *config)
+def _set_up(task: Task, seed: int, personal: list[str], base: bytes, layout: Layout, timeout: float) -> remote.Perform:
+    learner = Learner(task, seed, personal)
     learner.adopt(base, layout)
-    learner.perform = partial(_perform, learner.perform, TimeLimits(), timeout)  # type: ignore[method-assign]
-    return learner
+    return partial(_perform, learner, TimeLimits(), timeout)
 
 
 class SharedTraining:
     """What all simulated clients share."""
 
     def __init__(self, task: Task, config: Config, base: bytes, layout: Layout, executor: Executor | None) -> None:
-        self.task, self.config, self.executor = task, config, executor
+        self.task, self.config, self.executor, self.id = task, config, executor, secrets.token_hex()
         self.learners: dict[str, Learner] = {}
         self.loaded = lru_cache(_SHARDS_IN_MEMORY)(lambda client: client.load())
         self.limits, self.timeout = TimeLimits(), max(config.rounds.timeout, faults.least_timeout(config))
-        self._recipe, self._key = (
-            partial(_learner, task, (config.seed, config.model.personal), base, layout, self.timeout),
-            secrets.token_hex(),
-        )
-
-    @cached_property
-    def _pickled(self) -> bytes:
-        pickled: bytes = cloudpickle.dumps(self._recipe)
-        return pickled
-
-    def pack(self, work: Work) -> remote.Parcel:
-        return remote.pack(self._key, self._pickled, work)
+        setup = partial(_set_up, task, config.seed, config.model.personal, base, layout, self.timeout)
+        self.pickled_setup = cache(partial(cloudpickle.dumps, setup))  # not before an executor needs it
 
 
 class SimulatedTraining(Training):
@@ -92,15 +81,17 @@ class SimulatedTraining(Training):
         def work() -> Work:
             return self.attack.on_work(honest())
 
-        loop, executor = asyncio.get_running_loop(), self._shared.executor
+        loop, shared, future = asyncio.get_running_loop(), self._shared, None
         assert isinstance(loop, VirtualLoop)
         if self._rng.random() < self._settings.dropout:
             self._link.cut(self._rng.expovariate(1 / self._settings.dropout_seconds))
         # An executor starts at once, so that clients overlap. Here, work that is cancelled meanwhile is never done.
-        future = executor and executor.submit(remote.perform, await thread.compute(lambda: self._shared.pack(work())))
+        if shared.executor:
+            pickles = await thread.compute(lambda: (shared.pickled_setup(), remote.pickled(work())))
+            future = shared.executor.submit(remote.perform, shared.id, *pickles)
         try:
             await asyncio.sleep(self.seconds)
-            limited = partial(_perform, self._learner.perform, self._shared.limits, self._shared.timeout)
+            limited = partial(_perform, self._learner, shared.limits, shared.timeout)
             future = future or thread.executor.submit(lambda: limited(work()))
             return self.attack.on_product(await loop.when_idle(future))
         finally:
