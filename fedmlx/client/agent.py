@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fedmlx import files
-from fedmlx.client.awake import Awake
-from fedmlx.client.conditions import Conditions
+from fedmlx.client.conditions import Awake, Conditions
 from fedmlx.client.crashes import LOADING, Crashes
 from fedmlx.client.home import Credentials, Home
 from fedmlx.client.known_brokers import KnownBrokers

@@ -1,8 +1,11 @@
-"""When a lent machine may train: on mains power, in set hours, and under a memory cap."""
+"""Training on a lent machine: on mains power, in set hours, under a memory cap, and with no sleep in mid-round."""
 
 import asyncio
 import logging
+import os
+import platform
 import re
+import subprocess
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +14,7 @@ from typing import NoReturn
 
 import psutil
 
+from fedmlx.causes import Cause
 from fedmlx.errors import FedmlxError
 from fedmlx.learning.runtime import hardware
 from fedmlx.learning.runtime.thread import compute
@@ -78,11 +82,11 @@ class Conditions:
         self._hours = None if hours is None else Hours.parse(hours)
         self.cap = None if max_memory is None else memory_size(max_memory)
 
-    def unmet(self) -> str | None:
+    def unmet(self) -> Cause | None:
         """Why not to train just now."""
         if self._hours and _now() not in self._hours:
-            return f"outside its hours, {self._hours}"
-        return "on battery" if self._mains_only and _on_battery() else None
+            return Cause("outside_hours", f"outside its hours, {self._hours}", {"hours": str(self._hours)})
+        return Cause("on_battery", "on battery") if self._mains_only and _on_battery() else None
 
     async def check_memory(self) -> None:
         """Resting frees neither the model nor the data, so an agent that is over its cap with those alone must end."""
@@ -95,16 +99,38 @@ class Conditions:
                 "raise --max-memory"
             )
 
-    async def watch(self, rest: Callable[[str | None], None]) -> NoReturn:
+    async def watch(self, rest: Callable[[Cause | None], None]) -> NoReturn:
         """Tell `rest` of every change. Work that broke the cap once would do so again, so that rest is for good."""
-        reason = None
+        cause = None
         while self.cap is None or (peak := hardware.peak_memory()) <= self.cap:
-            if (unmet := self.unmet()) != reason:
+            if (unmet := self.unmet()) != cause:
                 log.info("%s", f"resting: {unmet}" if unmet else "ready to train again")
-                rest(reason := unmet)
+                rest(cause := unmet)
             await (asyncio.sleep(_INTERVAL) if self._mains_only or self._hours or self.cap else asyncio.Future())
-        rest(reason := f"the task took {_shown(peak)}, over its memory cap of {_shown(self.cap)}")
-        log.error("resting until restarted: %s; raise --max-memory, or ask for a smaller client.batch_size", reason)
+        words = f"the task took {_shown(peak)}, over its memory cap of {_shown(self.cap)}"
+        rest(Cause("over_memory_cap", words, {"cap": self.cap}))
+        log.error("resting until restarted: %s; raise --max-memory, or ask for a smaller client.batch_size", words)
         while True:
             await self.check_memory()
             await asyncio.sleep(_INTERVAL * 60)
+
+
+class Awake:
+    """Keeps a Mac from idle sleep only: the display still sleeps, and so does a Mac whose lid is closed."""
+
+    def __init__(self) -> None:
+        self._able = platform.system() == "Darwin"
+        self._holder: subprocess.Popen[bytes] | None = None
+
+    def keep(self, awake: bool) -> None:
+        if awake and self._able and self._holder is None:
+            try:
+                # With -w it ends when this process does, even by SIGKILL.
+                self._holder = subprocess.Popen(["caffeinate", "-i", "-w", str(os.getpid())], stdin=subprocess.DEVNULL)
+            except OSError as error:
+                self._able = False
+                log.warning("this Mac may sleep during a round, since caffeinate does not start: %s", error)
+        elif not awake and self._holder is not None:
+            self._holder.kill()
+            self._holder.wait()
+            self._holder = None

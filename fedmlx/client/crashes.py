@@ -9,6 +9,7 @@ from typing import Literal, TypeAlias
 import msgspec
 
 from fedmlx import files
+from fedmlx.causes import Cause
 from fedmlx.client.home import Home
 from fedmlx.errors import FedmlxError
 
@@ -37,14 +38,14 @@ class Crashes:
         self._inode = home.path.stat().st_ino if home else 0
         self._last: _Note | None = None
         self._rest_ends = 0.0
-        self.fatal: str | None = None  # why this agent is ending, in words that hold nothing of its data
+        self.fatal: Cause | None = None  # why this agent is ending, in words that hold nothing of its data
         try:
             left = msgspec.json.decode(self._path.read_bytes(), type=_Note) if self._path else None
         except (OSError, msgspec.DecodeError):  # none was left, or a power cut spoilt it
             return
         if left and left.home == self._inode:
             self._last = left
-            log.warning("%s", self.cause)
+            log.warning("%s", self.trouble)
             if left.crashes > 1:
                 rest = min(_FIRST_REST * 4 ** min(left.crashes - 2, 9), _LONGEST_REST)
                 self._rest_ends = self._clock() + rest
@@ -56,19 +57,22 @@ class Crashes:
         return self._last.doing if self._last else None
 
     @property
-    def cause(self) -> str | None:
+    def trouble(self) -> Cause | None:
         if (last := self._last) is None:
             return None
         when = last.doing + (f" in round {last.round}" if last.round else "")
-        return (
+        words = (
             f"its agent died while {when}{f', {last.crashes} times in a row' * (last.crashes > 1)}. Either the task "
             "crashed, and the agent's log has a traceback of the segmentation fault or abort; or the process was "
             "killed, as for lack of memory, which a lower client.batch_size may mend"
         )
+        return Cause("agent_died", words, {"doing": last.doing, "round": last.round, "crashes": last.crashes})
 
     @property
-    def resting(self) -> str | None:
-        return f"its agent keeps dying while {self.doing}" if self._clock() < self._rest_ends else None
+    def resting(self) -> Cause | None:
+        if self._clock() >= self._rest_ends:
+            return None
+        return Cause("agent_keeps_dying", f"its agent keeps dying while {self.doing}", {"doing": self.doing})
 
     def forget(self) -> None:
         """The agent is ending in good order."""
@@ -88,10 +92,12 @@ class Crashes:
         try:
             yield
         except SystemExit as error:
-            self.fatal = f"its agent stopped, since its task called sys.exit while {doing}"
+            words = f"its agent stopped, since its task called sys.exit while {doing}"
+            self.fatal = Cause("agent_exited", words, {"doing": doing})
             raise FedmlxError(f"the task called sys.exit({error.code!r}) while {doing}") from error
         except Exception as error:
-            self.fatal = f"its agent stopped on a {type(error).__name__} while {doing}; its own log says more"
+            words = f"its agent stopped on a {type(error).__name__} while {doing}; its own log says more"
+            self.fatal = Cause("agent_raised", words, {"doing": doing, "error": type(error).__name__})
             raise
         finally:
             self.forget()

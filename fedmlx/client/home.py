@@ -2,7 +2,6 @@
 
 import socket
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -15,7 +14,7 @@ from fedmlx.protocol.keys import Identity, PublicKeys
 from fedmlx.text import client_name
 
 FORMAT = 1
-_CREDENTIALS = "client.json"
+_FILE = "client.json"  # of its `Credentials`
 _JOIN_ANEW = "join with an invite from `fedmlx invite DIR --replace NAME`"
 
 
@@ -27,12 +26,25 @@ class Credentials(msgspec.Struct, frozen=True):
     joined: bool
 
 
-@dataclass(frozen=True)
 class Home:
-    """A simulated client's is not `durable`: it skips the waits for the disk."""
+    """One that is not `durable` skips the waits for the disk. A `simulated` client's errors end the simulation.
 
-    path: Path
-    durable: bool = True
+    Without `keeps_model` the model is deleted once it has been trained from, which saves a large simulation's disk.
+    """
+
+    def __init__(self, path: Path, *, durable: bool = True, simulated: bool = False, keeps_model: bool = True) -> None:
+        self.path, self.simulated, self.keeps_model = path, simulated, keeps_model
+        self.durable = durable and not simulated
+        self.brokers = path / "brokers.json"
+        self.profile = path / "profile.msgpack"
+        self.base = path / "base.safetensors"
+        self.model = path / "model.safetensors"
+        self.difference = path / "difference.safetensors"
+        self.outbox = path / "outbox"
+        self.state = path / "state.safetensors"
+        self.accepted = path / "accepted.txt"  # the token of the last accepted update
+        self.noised = path / "released.txt"  # how many updates with noise have been made
+        self.running = path / "running.json"
 
     @classmethod
     def default(cls, invite: Invite | None, name: str | None) -> "Home":
@@ -40,11 +52,9 @@ class Home:
         root, name = platformdirs.user_data_path("fedmlx"), client_name(name or host_name())
         if invite is not None:
             return cls(root / PublicKeys(invite.coordinator).id.hex() / name)
-        found = sorted(file.parent for file in root.glob(f"*/*/{_CREDENTIALS}") if file.parent.name == name)
+        found = sorted(file.parent for file in root.glob(f"*/*/{_FILE}") if file.parent.name == name)
         if len(found) > 1:
-            homes = listing(
-                str(home) for home in sorted(found, key=lambda home: -(home / _CREDENTIALS).stat().st_mtime)
-            )
+            homes = listing(str(home) for home in sorted(found, key=lambda home: -(home / _FILE).stat().st_mtime))
             raise FedmlxError(
                 f"{name} has joined several federations; give its --invite, or a --home (newest first): {homes}"
             )
@@ -87,7 +97,7 @@ class Home:
         )
 
     def _stored(self) -> Credentials | None:
-        path = self.path / _CREDENTIALS
+        path = self.path / _FILE
         try:
             fields = msgspec.json.decode(path.read_bytes(), type=dict)
             if fields.get("format") != FORMAT:
@@ -99,50 +109,10 @@ class Home:
             raise FedmlxError(f"cannot read {path} ({error}); restore it, or delete it and {_JOIN_ANEW}") from None
 
     def save(self, credentials: Credentials) -> None:
-        self.write(self.path / _CREDENTIALS, msgspec.json.encode(credentials))
+        self.write(self.path / _FILE, msgspec.json.encode(credentials))
 
     def write(self, path: Path, content: bytes) -> None:
         files.write(path, content, durable=self.durable)
-
-    @property
-    def outbox(self) -> Path:
-        return self.path / "outbox"
-
-    @property
-    def state(self) -> Path:
-        return self.path / "state.safetensors"
-
-    @property
-    def noised(self) -> Path:
-        return self.path / "released.txt"
-
-    @property
-    def accepted(self) -> Path:
-        return self.path / "accepted.txt"
-
-    @property
-    def running(self) -> Path:
-        return self.path / "running.json"
-
-    @property
-    def model(self) -> Path:
-        return self.path / "model.safetensors"
-
-    @property
-    def difference(self) -> Path:
-        return self.path / "difference.safetensors"
-
-    @property
-    def base(self) -> Path:
-        return self.path / "base.safetensors"
-
-    @property
-    def brokers(self) -> Path:
-        return self.path / "brokers.json"
-
-    @property
-    def profile(self) -> Path:
-        return self.path / "profile.msgpack"
 
 
 def host_name() -> str:

@@ -11,6 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from fedmlx import files
+from fedmlx.causes import Cause
 from fedmlx.client.home import Home
 from fedmlx.privacy.local import LocalPrivacy
 from fedmlx.protocol.blobs import Source
@@ -20,8 +21,11 @@ from fedmlx.transport.transfer import file_source, intact
 
 log = logging.getLogger(__name__)
 
+WITHHELD = Cause("withheld", "it has no update that its privacy allows; its own log says why")
 
-WITHHELD = "it has no update that its privacy allows; its own log says why"
+
+def failure(token: str, cause: Cause) -> Failure:
+    return Failure(token, printable(cause.words), cause.coded)
 
 
 class Reply(NamedTuple):
@@ -51,19 +55,17 @@ class Entry:
 
 
 class Outbox:
-    """With `remember`, it keeps the token of its last accepted update for later agents."""
-
-    def __init__(self, home: Home, privacy: LocalPrivacy, remember: bool = True) -> None:
-        self._home, self._remember = home, remember
-        stored = home.accepted.read_bytes() if remember and home.accepted.exists() else b""
+    def __init__(self, home: Home, privacy: LocalPrivacy) -> None:
+        self._home = home
+        stored = home.accepted.read_bytes() if home.accepted.exists() else b""
         self.last_accepted = stored.decode() if re.fullmatch(b"[0-9a-f]{32}", stored) else None
         self.entries: dict[str, Entry] = {}
         for note in sorted(filter(None, map(self._whole, home.outbox.glob("*.note"))), key=lambda note: note.sequence):
             token, allowed = note.update.token, note.noise_multiplier >= (privacy.noise_multiplier or 0)
-            self.entries[token] = Entry(note.sequence, note.round, note.update if allowed else Failure(token, WITHHELD))
+            self.entries[token] = Entry(note.sequence, note.round, note.update if allowed else failure(token, WITHHELD))
         files.sweep(home.outbox, {path for token in self.entries for path in self._paths(token)})
         files.sweep_partial(home.path)
-        self.state_changes = 0  # counts changes to the accepted state
+        self.state_changes = 0  # of the accepted state, so that the output is written again after each
         self.noised = int(home.noised.read_text()) if home.noised.exists() else 0  # updates with noise
 
     def _whole(self, path: Path) -> _Note | None:
@@ -103,6 +105,10 @@ class Outbox:
             if content is not None:
                 files.write(path, content, durable=self._home.durable and bool(reply.state or count))
         return update, source
+
+    @property
+    def delivered(self) -> bool:
+        return all(entry.held for entry in self.entries.values())
 
     def unsealed(self, chunk_size: int) -> list[str]:
         """The updates that an earlier process left, or that were cut to another chunk size."""
@@ -144,7 +150,7 @@ class Outbox:
             if verdict.outcome == "accepted":
                 self._keep_state(token)
                 self.last_accepted = token
-                if self._remember:
+                if not self._home.simulated:
                     with files.writing(self._home.accepted):
                         files.write_at(self._home.accepted, 0, token.encode(), create=True)
             elif verdict.outcome == "refused":

@@ -15,11 +15,11 @@ from fedmlx import export
 from fedmlx.config.tables import Client
 from fedmlx.errors import FedmlxError
 from fedmlx.layout import Job
-from fedmlx.learning import datasets, differences, evaluation, tensors
+from fedmlx.learning import datasets, evaluation
 from fedmlx.learning.local.learner import Alteration, Learner, Product, Work
 from fedmlx.learning.runtime.thread import compute
 from fedmlx.protocol.limits import MAX_METRIC_NAME, MAX_METRICS
-from fedmlx.protocol.messages import Assignment, Difference, Profile
+from fedmlx.protocol.messages import Assignment, Profile
 from fedmlx.task import Task, TaskSource, configured
 from fedmlx.text import figures
 
@@ -85,15 +85,6 @@ class Training:
     def _parts(self) -> tuple[Any, Any]:
         """The data to train on, and to validate on."""
         return self._loaded_parts
-
-    async def advanced(self, weights: Path, fetched: Path, difference: Difference) -> bytes | None:
-        """The next version's file, if the difference really leads to it."""
-
-        def apply() -> bytes | None:
-            result = differences.apply(difference.compression, weights, fetched)
-            return tensors.to_bytes(result) if differences.digest(result) == difference.digest else None
-
-        return await compute(apply)
 
     async def _run(self, work: Callable[[], Work], /) -> Product:
         return await compute(lambda: self._learner.perform(work()))

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from fedmlx import Agent, Coordinator, FedmlxError, Task
+from fedmlx.causes import Cause
 from fedmlx.client import conditions
 from fedmlx.client.conditions import Conditions, Hours, memory_size
 from fedmlx.learning.runtime import hardware
@@ -51,7 +52,7 @@ def test_hours_are_local_and_follow_a_change_of_time_zone(monkeypatch):
         limits = Conditions(False, f"{hour:02}:00-{(hour + 2) % 24:02}:00", None)
         assert limits.unmet() is None
         patch.setenv("TZ", "BBB-6")
-        assert limits.unmet().startswith(f"outside its hours, {hour:02}:00-")
+        assert limits.unmet().words.startswith(f"outside its hours, {hour:02}:00-")
     conditions._now()  # back to the machine's zone
 
 
@@ -71,7 +72,7 @@ def test_only_a_battery_that_is_known_to_be_unplugged_means_rest(monkeypatch):
     def no_power_supplies():
         raise FileNotFoundError
 
-    assert reason(lambda: SimpleNamespace(power_plugged=False)) == "on battery"
+    assert reason(lambda: SimpleNamespace(power_plugged=False)) == Cause("on_battery", "on battery")
     assert reason(lambda: SimpleNamespace(power_plugged=None)) is None
     assert reason(lambda: None) is None and reason(no_power_supplies) is None
 

@@ -1,75 +1,131 @@
-"""From an assignment to its answer, with no more in it than the client may reveal."""
+"""The steps of the lane for MLX work: preparing the model, doing an assignment, and writing the output."""
 
 import asyncio
 import logging
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from msgspec.structs import replace
+import msgspec
 
-from fedmlx.client.outbox import WITHHELD, Reply
+from fedmlx.causes import Cause
+from fedmlx.client.crashes import LOADING, Crashes
+from fedmlx.client.home import Home
+from fedmlx.client.lanes import Step
+from fedmlx.client.lanes.transfers import Transfers
+from fedmlx.client.outbox import WITHHELD, Outbox, Reply, failure
 from fedmlx.client.training import Training
 from fedmlx.errors import FedmlxError
 from fedmlx.learning.datasets import Unusable
 from fedmlx.privacy import noise
 from fedmlx.privacy.local import LocalPrivacy
-from fedmlx.protocol.messages import Assignment, Failure, Update
+from fedmlx.protocol.invites import BrokerAccess
+from fedmlx.protocol.messages import Assignment, Profile, Release, Update, Welcome
 from fedmlx.text import figures, printable
 
 log = logging.getLogger(__name__)
 
 
-async def answer(
-    assignment: Assignment, training: Training, weights: Path, state: bytes | None, privacy: LocalPrivacy, strict: bool
-) -> Reply:
-    """With `strict`, an error in the task is raised. Otherwise it becomes the answer."""
-    clock, secrecy, number = asyncio.get_running_loop().time, privacy.stricter(assignment.secrecy), assignment.round
-    multiplier, began = secrecy.noise_multiplier if secrecy else 0.0, clock()
+@dataclass
+class Compute:
+    home: Home
+    training: Training
+    transfers: Transfers
+    outbox: Outbox
+    crashes: Crashes
+    privacy: LocalPrivacy
+    output: Path | None
+    learn: Callable[[list[BrokerAccess]], None]
+    ready: str | None = None  # the content id of the profile that the model was matched against
+    _written: Hashable = None  # what `output` was made from
 
-    def failure(reason: str) -> Reply:
-        """A client that adds its own noise does not trust the coordinator with an error's text either."""
-        if multiplier:
-            log.warning("round %d: no update is sent: %s", number, printable(reason))
-        return Reply(number, Failure(token=assignment.token, error=WITHHELD if multiplier else printable(reason)))
+    def prepare_step(self, welcome: Welcome) -> Step:
+        return Step("preparing", welcome.profile.id, partial(self._prepare, welcome))
 
-    if secrecy and assignment.job != "train":
-        return failure(f"its privacy rules out the job, which is {assignment.job}")
-    alter = (
-        partial(noise.privatized, clip_norm=secrecy.clip_norm, multiplier=multiplier)
-        if secrecy and multiplier
-        else None
-    )
-    stateless = secrecy is not None and secrecy.stateless
-    try:
-        product = await training.perform(assignment, weights, None if stateless else state, alter)
-    except SystemExit as error:
-        if strict:
-            raise FedmlxError(f"round {number}: the task called sys.exit({error.code!r})") from error
-        log.error("round %d: the task called sys.exit(%r)", number, error.code, exc_info=True)
-        return failure(f"its task called sys.exit({error.code!r})")
-    except Exception as error:
-        if strict and not isinstance(error, Unusable):
-            raise
-        ours = isinstance(error, FedmlxError)
-        log.error("round %d: %s", number, error if ours else "the task raised an error", exc_info=not ours)
-        return failure(str(error) if ours else f"its task raised {type(error).__name__}: {error}")
-    update = Update(
-        token=assignment.token,
-        version=assignment.model.version,
-        examples=product.examples,
-        metrics=product.metrics,
-        validation_examples=product.validation_examples,
-        validation=product.validation,
-        seconds=clock() - began,
-    )
-    if fault := update.fault():
-        return failure(fault.words)
-    what = f"round {number}" if assignment.job == "train" else assignment.job
-    facts = {"round": number, "total": assignment.total, "examples": update.examples, "metrics": update.metrics}
-    extra = {"facts": {"event": "update", **facts, "seconds": update.seconds}}
-    log.info(
-        "%s: %s examples in %.2f s  %s", what, update.examples, update.seconds, figures(update.metrics), extra=extra
-    )
-    if secrecy:
-        update = replace(update, examples=None, metrics={}, validation_examples=0, validation={})
-    return Reply(number, update, product.update, None if stateless else product.state, multiplier)
+    def output_step(self, release: Release | None) -> Step | None:
+        if self.output is None or release is None or not self.transfers.has(release):
+            return None
+        made_from = (release.blob.content, release.round, self.outbox.state_changes)
+        write = partial(self._write, self.output, release.round, made_from)
+        return None if made_from == self._written else Step("fetching", made_from, write)
+
+    def assignment_step(self, assignment: Assignment, chunk_size: int) -> Step:
+        return Step("training", (assignment.token, self.ready), partial(self._perform, assignment, chunk_size))
+
+    async def _prepare(self, welcome: Welcome) -> None:
+        """It does its own fetching, as all else waits for it, and only the built model shows if it needs the base."""
+        self.ready, fetch, key = None, self.transfers.fetch, welcome.profile.content
+        profile = msgspec.msgpack.decode((await fetch(welcome.profile, self.home.profile)).read_bytes(), type=Profile)
+        self.learn(profile.brokers)
+        async with self.crashes.during(LOADING):
+            await self.training.prepare(key, profile, self.output, partial(fetch, welcome.base, self.home.base))
+        self.ready = key
+
+    async def _write(self, output: Path, number: int, made_from: Hashable) -> None:
+        async with self.crashes.during("writing its output"):
+            await self.training.export(self.home.model, await self.outbox.state(or_held=False), output, number)
+        self._written = made_from
+
+    async def _perform(self, assignment: Assignment, chunk_size: int) -> None:
+        async with self.crashes.during("training", assignment.round):
+            reply = await self._reply(assignment, await self.outbox.state(or_held=True))
+        await self.outbox.add(reply, chunk_size)
+        if not self.home.keeps_model:
+            self.transfers.drop_model()
+
+    async def _reply(self, assignment: Assignment, state: bytes | None) -> Reply:
+        """With no more in it than the client may reveal. An error in the task becomes the reply, unless simulated."""
+        secrecy, number = self.privacy.stricter(assignment.secrecy), assignment.round
+        multiplier, clock = secrecy.noise_multiplier if secrecy else 0.0, asyncio.get_running_loop().time
+
+        def failed(cause: Cause) -> Reply:
+            """A client that adds its own noise does not trust the coordinator with an error's cause either."""
+            if multiplier:
+                log.warning("round %d: no update is sent: %s", number, printable(cause.words))
+            return Reply(number, failure(assignment.token, WITHHELD if multiplier else cause))
+
+        if secrecy and (job := assignment.job) != "train":
+            return failed(Cause("job_not_private", f"its privacy rules out the job, which is {job}", {"job": job}))
+        alter = None
+        if secrecy and multiplier:
+            alter = partial(noise.privatized, clip_norm=secrecy.clip_norm, multiplier=multiplier)
+        stateless, began = secrecy is not None and secrecy.stateless, clock()
+        try:
+            product = await self.training.perform(assignment, self.home.model, None if stateless else state, alter)
+        except (Exception, SystemExit) as error:
+            if self.home.simulated and not isinstance(error, Unusable):
+                raise
+            return failed(_logged(error, number))
+        update = Update(
+            token=assignment.token,
+            version=assignment.model.version,
+            examples=product.examples,
+            metrics=product.metrics,
+            validation_examples=product.validation_examples,
+            validation=product.validation,
+            seconds=clock() - began,
+        )
+        if fault := update.fault():
+            return failed(fault)
+        what = f"round {number}" if assignment.job == "train" else assignment.job
+        facts = {"round": number, "total": assignment.total, "examples": update.examples, "metrics": update.metrics}
+        extra = {"facts": {"event": "update", **facts, "seconds": update.seconds}}
+        log.info(
+            "%s: %s examples in %.2f s  %s", what, update.examples, update.seconds, figures(update.metrics), extra=extra
+        )
+        if secrecy:
+            update = msgspec.structs.replace(update, examples=None, metrics={}, validation_examples=0, validation={})
+        return Reply(number, update, product.update, None if stateless else product.state, multiplier)
+
+
+def _logged(error: BaseException, number: int) -> Cause:
+    """Tell the owner what the task did in round `number`, and return what to tell the coordinator."""
+    if isinstance(error, SystemExit):
+        log.error("round %d: the task called sys.exit(%r)", number, error.code, exc_info=error)
+        return Cause("task_exited", f"its task called sys.exit({error.code!r})")
+    if isinstance(error, FedmlxError):
+        log.error("round %d: %s", number, error)
+        return Cause("unusable_data", str(error)) if isinstance(error, Unusable) else Cause("task_mistake", str(error))
+    log.error("round %d: the task raised an error", number, exc_info=error)
+    return Cause("task_raised", f"its task raised {type(error).__name__}: {error}", {"error": type(error).__name__})

@@ -1,55 +1,65 @@
-"""What an agent fetches from the coordinator, and above all its copy of the model."""
+"""The steps of the lane for transfers: fetching the model, and getting replies on their way."""
 
 import logging
-from pathlib import Path
+from functools import partial
 
 from fedmlx import files
+from fedmlx.causes import Cause
+from fedmlx.client.conversation import Conversation
 from fedmlx.client.home import Home
-from fedmlx.client.training import Training
-from fedmlx.protocol.blobs import Manifest
-from fedmlx.protocol.messages import Release
-from fedmlx.protocol.topics import Topics
-from fedmlx.transport.link import Link
-from fedmlx.transport.transfer import Receiver
+from fedmlx.client.lanes import Step
+from fedmlx.client.outbox import Outbox, Reply, failure
+from fedmlx.learning import differences, tensors
+from fedmlx.learning.runtime.thread import compute
+from fedmlx.protocol.messages import Assignment, Difference, Release
+from fedmlx.text import printable
 
 log = logging.getLogger(__name__)
 
-COORDINATOR = "coordinator"  # an agent's only peer
 
+class Transfers:
+    def __init__(self, home: Home, conversation: Conversation, outbox: Outbox) -> None:
+        self._home, self._outbox, self.fetch = home, outbox, conversation.fetch
+        self._model: str | None = None  # the content id of `home.model`, once that is whole
 
-class Downloads:
-    def __init__(self, home: Home, link: Link, topics: Topics, training: Training, receiver: Receiver) -> None:
-        self._home, self._link, self._topics, self._training = home, link, topics, training
-        self._receiver = receiver
-        self.model: str | None = None  # the content of `home.model`
+    def has(self, release: Release) -> bool:
+        return self._model == release.blob.content
 
-    async def fetch(self, manifest: Manifest | None, path: Path, broadcast: bool = False) -> Path:
-        assert manifest is not None
-        topic = self._topics.broadcast(manifest.id)
-        if broadcast:
-            self._link.subscribe(topic)
-        try:
-            await self._receiver.fetch(COORDINATOR, manifest, path)
-        finally:
-            if broadcast:
-                self._link.unsubscribe(topic)
-        return path
+    def next_step(self, release: Release | None, broadcast: bool, chunk_size: int) -> Step | None:
+        if unsealed := self._outbox.unsealed(chunk_size):
+            return Step("uploading", (unsealed[0], chunk_size), partial(self._outbox.seal, unsealed[0], chunk_size))
+        if release and not self.has(release):
+            return Step("fetching", (release.blob.id, broadcast), partial(self._fetch_model, release, broadcast))
+        return None if self._outbox.delivered else Step("uploading")  # the coordinator asks for what it is offered
 
-    async def fetch_model(self, release: Release, broadcast: bool) -> None:
+    def decline_step(self, assignment: Assignment, cause: Cause) -> Step:
+        async def decline() -> None:
+            log.warning("round %d: %s", assignment.round, printable(cause.words))
+            await self._outbox.add(Reply(assignment.round, failure(assignment.token, cause)), 0)
+
+        return Step("uploading", assignment.token, decline)
+
+    async def _fetch_model(self, release: Release, broadcast: bool) -> None:
         home, difference = self._home, release.difference
-        if difference and difference.start == self.model:
+        if difference and difference.start == self._model:
             await self.fetch(difference.blob, home.difference, broadcast)
-            if content := await self._training.advanced(home.model, home.difference, difference):
+            if content := await compute(_next_version, home, difference):
                 self.drop_model()
                 files.write(home.model, content, durable=False)  # at once, so that no other step sees it half done
-                self.model = release.blob.content
+                self._model = release.blob.content
                 return
             log.warning("the difference did not give the coordinator's weights; fetching the whole model")
-        if self.model is not None:  # any other file is a transfer to resume
+        if self._model is not None:  # any other file is a transfer to resume
             self.drop_model()
         await self.fetch(release.blob, home.model, broadcast)
-        self.model = release.blob.content
+        self._model = release.blob.content
 
     def drop_model(self) -> None:
-        self.model = None
+        self._model = None
         self._home.model.unlink(missing_ok=True)
+
+
+def _next_version(home: Home, difference: Difference) -> bytes | None:
+    """Its file, if the difference really leads to it."""
+    result = differences.apply(difference.compression, home.model, home.difference)
+    return tensors.to_bytes(result) if differences.digest(result) == difference.digest else None
