@@ -26,7 +26,7 @@ from mlx_lm.tuner import datasets, trainer
 from mlx_lm.tuner.callbacks import TrainingCallback
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
-from fedmlx import blas, config, lm
+from fedmlx import blas, config, jobs, lm
 from fedmlx.learning import tensors
 from fedmlx.learning.local.learner import Learner, Work
 
@@ -56,7 +56,7 @@ def main(arguments: argparse.Namespace, folder: Path) -> None:
 
     def a_round() -> float:
         began = clock()
-        learner.perform(Work(job="train", round=next(numbers), name="a", seed=0, **given))
+        jobs.perform(learner, Work(job="train", round=next(numbers), name="a", seed=0, **given))
         return clock() - began
 
     seconds = {"fedmlx": 0.0, "mlx-lm": 0.0}

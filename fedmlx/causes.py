@@ -32,7 +32,7 @@ class Cause(Struct, frozen=True, omit_defaults=True):
         values = {
             printable(name, _LONGEST): printable(value, _LONGEST) if isinstance(value, str) else value
             for name, value in islice(self.values.items(), _MOST_VALUES)
-            if isinstance(value, str | int | float)
+            if isinstance(value, str | float) or (isinstance(value, int) and abs(value) < 2**63)  # as msgpack allows
         }
         return Cause(printable(self.code, _LONGEST), values=values) if self.code else None
 

@@ -9,7 +9,6 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Protocol
 
 from filelock import FileLock, Timeout
 
@@ -18,21 +17,6 @@ from fedmlx.errors import FedmlxError
 # macOS gives the hard limit as infinite, but refuses more than kern.maxfilesperproc, or in older releases OPEN_MAX.
 _OPEN_LIMITS = (65536, 24576, 10240, 4096, 1024)
 RAISE_OPEN_LIMIT = "raise the hard limit on open files, with `ulimit -n` or a service's LimitNOFILE"
-
-
-class _Folder(Protocol):
-    @property
-    def path(self) -> Path: ...
-
-
-class Entry:
-    """A class attribute that gives the path of this name in each instance's folder."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __get__(self, folder: _Folder, kind: type) -> Path:
-        return folder.path / self._name
 
 
 def raise_open_limit() -> int:

@@ -11,12 +11,12 @@ from typing import Any, cast
 import msgspec
 import numpy as np
 
-from fedmlx import export
+from fedmlx import export, jobs
 from fedmlx.config.tables import Client
 from fedmlx.errors import FedmlxError
 from fedmlx.layout import Job
 from fedmlx.learning import datasets, evaluation
-from fedmlx.learning.local.learner import Alteration, Learner, Product, Work
+from fedmlx.learning.local.learner import Alteration, Learner, LocalResult, Work
 from fedmlx.learning.runtime.thread import compute
 from fedmlx.protocol.limits import MAX_METRIC_NAME, MAX_METRICS
 from fedmlx.protocol.messages import Assignment, Profile
@@ -86,12 +86,12 @@ class Training:
         """The data to train on, and to validate on."""
         return self._loaded_parts
 
-    async def _run(self, work: Callable[[], Work], /) -> Product:
-        return await compute(lambda: self._learner.perform(work()))
+    async def _run(self, work: Callable[[], Work], /) -> LocalResult:
+        return await compute(lambda: jobs.perform(self._learner, work()))
 
     async def perform(
         self, assignment: Assignment, weights: Path, state: bytes | None, alter: Alteration | None = None
-    ) -> Product:
+    ) -> LocalResult:
         """Cancelling this stops the work at its next report of progress."""
         unwanted = threading.Event()
         report_at, log_at = 0.0, time.monotonic() + 10

@@ -8,7 +8,7 @@ from importlib import import_module
 
 from fedmlx.jobs.kind import JobKind
 from fedmlx.learning import datasets
-from fedmlx.learning.local.learner import Learner, Product, Work
+from fedmlx.learning.local.learner import Learner, LocalResult, Work
 from fedmlx.learning.runtime import hardware
 
 
@@ -18,10 +18,10 @@ def kind(job: str) -> JobKind:
     return found
 
 
-def perform(learner: Learner, work: Work) -> Product:
+def perform(learner: Learner, work: Work) -> LocalResult:
     """A client's part of any job, on the MLX thread."""
     examples = datasets.weight(learner.task, work.data)
     if not examples > 0:
-        return Product(examples=examples)  # for the coordinator to refuse, so that both sides see why
+        return LocalResult(examples=examples)  # for the coordinator to refuse, so that both sides see why
     with hardware.using(work.settings.device, work.settings.threads):
         return kind(work.job).perform(learner, work, examples)

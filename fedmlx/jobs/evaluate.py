@@ -2,7 +2,7 @@
 
 from fedmlx.config import Config
 from fedmlx.jobs.kind import JobKind
-from fedmlx.learning.local.learner import Learner, Product, Work
+from fedmlx.learning.local.learner import Learner, LocalResult, Work
 from fedmlx.task import Task
 
 
@@ -12,7 +12,7 @@ class Evaluate(JobKind):
     def wanted(self, task: Task, config: Config) -> bool:
         return config.evaluation.validation > 0
 
-    def perform(self, learner: Learner, work: Work, examples: int | float) -> Product:
+    def perform(self, learner: Learner, work: Work, examples: int | float) -> LocalResult:
         return learner.attempt(work, lambda received, kept: learner.validate(work, examples))
 
 

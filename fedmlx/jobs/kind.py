@@ -7,7 +7,7 @@ from typing import Literal
 from fedmlx.causes import Cause
 from fedmlx.config import Config
 from fedmlx.layout import Layout
-from fedmlx.learning.local.learner import Learner, Product, Work
+from fedmlx.learning.local.learner import Learner, LocalResult, Work
 from fedmlx.learning.server.contribution import Contribution
 from fedmlx.learning.server.step import Combined, Round
 from fedmlx.task import Task
@@ -24,7 +24,7 @@ class JobKind(ABC):
         return True
 
     @abstractmethod
-    def perform(self, learner: Learner, work: Work, examples: int | float) -> Product:
+    def perform(self, learner: Learner, work: Work, examples: int | float) -> LocalResult:
         """On a client, whose data is `work.data`. `learner.restore` puts the assigned version in `learner.model`."""
 
     def size_limit(self, layout: Layout, compression: str) -> int:

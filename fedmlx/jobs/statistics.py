@@ -14,7 +14,7 @@ from fedmlx.errors import FedmlxError, listing
 from fedmlx.jobs.kind import JobKind
 from fedmlx.layout import Layout, mismatches
 from fedmlx.learning import tensors
-from fedmlx.learning.local.learner import Learner, Product, Work
+from fedmlx.learning.local.learner import Learner, LocalResult, Work
 from fedmlx.learning.server import screening
 from fedmlx.learning.server.contribution import Contribution
 from fedmlx.learning.server.global_model import Checkpoint, Diverged, not_finite
@@ -32,7 +32,7 @@ class Statistics(JobKind):
     def wanted(self, task: Task, config: Config) -> bool:
         return task.statistics is not None
 
-    def perform(self, learner: Learner, work: Work, examples: int | float) -> Product:
+    def perform(self, learner: Learner, work: Work, examples: int | float) -> LocalResult:
         if learner.task.statistics is None:
             raise FedmlxError("the coordinator asks for statistics, which this client's task lacks")
         sums = learner.task.statistics(work.data)
@@ -40,7 +40,7 @@ class Statistics(JobKind):
             raise FedmlxError(f"the task's statistics gives a {type(sums).__name__}; it must give a dict of arrays")
         arrays = {str(name): tensors.numeric(value, f"the task's statistic {name!r}") for name, value in sums.items()}
         exact = {name: np.array(value, np.float64, order="C") for name, value in arrays.items()}
-        return Product(examples=examples, update=safetensors.numpy.save(exact))
+        return LocalResult(examples=examples, update=safetensors.numpy.save(exact))
 
     def size_limit(self, layout: Layout, compression: str) -> int:
         return MAX_STATISTICS

@@ -16,7 +16,7 @@ from fedmlx.jobs.kind import JobKind
 from fedmlx.layout import EXTRAS, SHARED, Layout, Shape, mismatches
 from fedmlx.learning import schedules, tensors
 from fedmlx.learning.compression import codec, compress
-from fedmlx.learning.local.learner import PERSONAL, Alteration, Learner, Product, Work
+from fedmlx.learning.local.learner import PERSONAL, Alteration, Learner, LocalResult, Work
 from fedmlx.learning.pooling import pooled
 from fedmlx.learning.server import screening, step
 from fedmlx.learning.server.contribution import Contribution
@@ -35,7 +35,7 @@ _LARGEST_CODE = 128
 class Train(JobKind):
     when, validates = "rounds", True
 
-    def perform(self, learner: Learner, work: Work, examples: int | float) -> Product:
+    def perform(self, learner: Learner, work: Work, examples: int | float) -> LocalResult:
         return learner.attempt(work, partial(_validate_and_train, learner, work, examples))
 
     def size_limit(self, layout: Layout, compression: str) -> int:
@@ -78,7 +78,7 @@ KIND = Train()
 
 def _validate_and_train(
     learner: Learner, work: Work, examples: int | float, received: Tensors, kept: Tensors
-) -> Product:
+) -> LocalResult:
     validated, layout = learner.validate(work, examples), learner.layout
     table: dict[str, Any] = msgspec.to_builtins(work.settings)
     options = table.pop("options")  # which users write beside the table's own keys

@@ -12,7 +12,7 @@ import numpy as np
 from fedmlx.config import Config
 from fedmlx.errors import FedmlxError
 from fedmlx.learning import datasets
-from fedmlx.learning.local.learner import Alteration, Product, Work
+from fedmlx.learning.local.learner import Alteration, LocalResult, Work
 
 
 def hostile(config: Config, names: Collection[str]) -> list[str]:
@@ -34,8 +34,8 @@ class Attack:
         altering = self.kind in ("signs", "scale", "noise")
         return replace(work, alter=partial(self._changed, work.alter, work.seed)) if altering else work
 
-    def on_product(self, product: Product) -> Product:
-        return replace(product, examples=product.examples * self.factor) if self.kind == "count" else product
+    def on_result(self, result: LocalResult) -> LocalResult:
+        return replace(result, examples=result.examples * self.factor) if self.kind == "count" else result
 
     def _changed(self, honest: Alteration | None, seed: int, changes: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         changes = honest(changes) if honest else changes

@@ -16,7 +16,7 @@ from dask.utils import parse_timedelta
 from distributed import KilledWorker
 
 from fedmlx.errors import FedmlxError
-from fedmlx.learning.local.learner import Product
+from fedmlx.learning.local.learner import LocalResult
 from fedmlx.simulation import remote
 
 log = logging.getLogger(__name__)
@@ -24,10 +24,6 @@ log = logging.getLogger(__name__)
 _PATIENCE = 30.0  # seconds without a worker, unless Dask's own setting says otherwise
 _SILENCE = 60.0  # seconds without an answer from the scheduler
 _LOOK_EVERY = 1.0
-
-
-def _perform(key: str, learner: bytes, work: bytes) -> Product:
-    return remote.perform(remote.Parcel(key, learner, work))
 
 
 class Cluster(Executor):
@@ -41,41 +37,41 @@ class Cluster(Executor):
         self._client, self._options = executor._client, executor._kwargs | {"pure": False}  # it has no public way
         self._where = f"the Dask scheduler at {self._client.scheduler.address if self._client.scheduler else '?'}"
         self._trainer: Any = None
-        self._jobs: set[Future[Product]] = set()
+        self._jobs: set[Future[LocalResult]] = set()
         self._failure: FedmlxError | None = None
         self._over = threading.Event()
         threading.Thread(target=self._watch, name="fedmlx-dask", daemon=True).start()
 
-    def submit(self, function: Any, parcel: remote.Parcel, /) -> Future[Product]:  # type: ignore[override]
+    def submit(self, function: Any, simulation: str, setup: bytes, work: bytes, /) -> Future[LocalResult]:  # type: ignore[override]
         assert function is remote.perform
-        job = Future[Product]()
+        job = Future[LocalResult]()
         self._jobs.add(job)
         job.add_done_callback(self._jobs.discard)
         if self._failure:
             raise self._failure
         try:
-            theirs = self._sent(parcel)
+            theirs = self._sent(simulation, setup, work)
         except Exception as error:  # of many kinds, by how far the client has got in closing
             raise self._lost() from error
         theirs.add_done_callback(partial(self._finish, job))
         job.add_done_callback(lambda _: theirs.release())
         return job
 
-    def _sent(self, parcel: remote.Parcel) -> Any:
+    def _sent(self, simulation: str, setup: bytes, work: bytes) -> Any:
         if self._trainer is not None and self._trainer.cancelled():
             raise CancelledError
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")  # a model is large, and scattering does not last
             if self._trainer is None:
-                trainer = pickle.dumps(partial(_perform, parcel.key, parcel.learner))
+                trainer = pickle.dumps(partial(remote.perform, simulation, setup))
                 self._trainer = self._client.submit(pickle.loads, trainer, **self._options)
-            return self._client.submit(operator.call, self._trainer, parcel.work, **self._options)
+            return self._client.submit(operator.call, self._trainer, work, **self._options)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._over.set()
         self._trainer = None
 
-    def _finish(self, job: Future[Product], theirs: Any) -> None:
+    def _finish(self, job: Future[LocalResult], theirs: Any) -> None:
         with suppress(InvalidStateError):  # it is no longer needed, or has been given up
             try:
                 job.set_result(theirs.result())

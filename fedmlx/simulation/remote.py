@@ -6,12 +6,12 @@ from pathlib import Path
 
 import cloudpickle
 
-from fedmlx.learning.local.learner import Product, Work
+from fedmlx.learning.local.learner import LocalResult, Work
 from fedmlx.learning.runtime import thread
 
 ADVICE = "It may have run out of memory, or crashed in the task; with no workers, the simulation shows which"
 
-Perform = Callable[[Work], Product]
+Perform = Callable[[Work], LocalResult]
 _performers: dict[str, Perform] = {}  # in a worker: one model and compiled step, for the simulation that it is serving
 
 
@@ -24,10 +24,10 @@ def pickled(work: Work) -> bytes:
     return bytes(cloudpickle.dumps(replace(work, weights=weights, progress=_unheard)))
 
 
-def perform(simulation: str, setup: bytes, work: bytes) -> Product:
+def perform(simulation: str, setup: bytes, work: bytes) -> LocalResult:
     """`setup` makes the function that performs work. Nothing is unpickled before it is on the worker's MLX thread."""
 
-    def unpickled() -> Product:
+    def unpickled() -> LocalResult:
         if simulation not in _performers:
             _performers.clear()
             _performers[simulation] = cloudpickle.loads(setup)()

@@ -31,7 +31,7 @@ from fedmlx.simulation import attacks, executors, faults, shards
 from fedmlx.simulation.clock import VirtualLoop
 from fedmlx.simulation.dead_ends import DeadEnds
 from fedmlx.simulation.lines import Network
-from fedmlx.simulation.training import SimulatedTraining, Workshop
+from fedmlx.simulation.training import SharedTraining, SimulatedTraining
 from fedmlx.task import Task, TaskSource
 
 log = logging.getLogger(__name__)
@@ -122,18 +122,14 @@ async def _with_fleet(run: Run, data: Mapping[str, Any], homes: Path, executor: 
     # Every client takes part from round 1, whatever the order in which they happen to join.
     run.control.config = replace(config, rounds=replace(rounds, start_with=rounds.start_with or len(data)))
     network, keep_model = Network(faults.faulty_broker(config), config), config.server.compression != "none"
-    workshop = Workshop(task, config, run.store.folder.base.read_bytes(), run.model.layout, executor)
+    shared = SharedTraining(task, config, run.store.folder.base.read_bytes(), run.model.layout, executor)
     invite = await membership.invite(run.store, BrokerAccess("memory"), len(data), 10**9)
     workers, trainings = [], {}
     for name, shard in sorted(data.items()):
-        home, link = Home(homes / name, durable=False), network.client()
+        home, link = Home(homes / name, simulated=True, keeps_model=keep_model), network.client()
         files.private_folder(home.outbox)
-        training = trainings[name] = SimulatedTraining(workshop, link, name, shard)
-        workers.append(
-            Worker(
-                home, home.card(invite, name), link, training, hardware="simulated", strict=True, keep_model=keep_model
-            )
-        )
+        training = trainings[name] = SimulatedTraining(shared, link, name, shard)
+        workers.append(Worker(home, home.credentials(invite, name), link, training, hardware="simulated"))
     if hostile := attacks.hostile(config, data):
         attack = await compute(attacks.attack, config.simulation.attack, (each.data() for each in trainings.values()))
         log.info("hostile, by %s: %s", config.simulation.attack, listing(hostile, 30))

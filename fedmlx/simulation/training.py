@@ -10,11 +10,12 @@ from typing import Any
 
 import cloudpickle
 
+from fedmlx import jobs
 from fedmlx.client.training import Training
 from fedmlx.config import Config
 from fedmlx.layout import Layout
 from fedmlx.learning import datasets
-from fedmlx.learning.local.learner import Learner, Product, Work
+from fedmlx.learning.local.learner import Learner, LocalResult, Work
 from fedmlx.learning.runtime import thread
 from fedmlx.learning.runtime.time_limits import TimeLimits
 from fedmlx.simulation import faults, remote
@@ -27,10 +28,10 @@ from fedmlx.transport.memory import MemoryLink
 _SHARDS_IN_MEMORY = 128
 
 
-def _perform(learner: Learner, limits: TimeLimits, timeout: float, work: Work) -> Product:
+def _perform(learner: Learner, limits: TimeLimits, timeout: float, work: Work) -> LocalResult:
     """Virtual time stands still during real work, so no deadline of the rounds could end a task that hangs."""
     with limits.calling(f"the task, in {work.name}'s {work.job} job,", timeout):
-        return learner.perform(work)
+        return jobs.perform(learner, work)
 
 
 def _set_up(task: Task, seed: int, personal: list[str], base: bytes, layout: Layout, timeout: float) -> remote.Perform:
@@ -77,7 +78,7 @@ class SimulatedTraining(Training):
         parts: tuple[Any, Any] = self._shared.loaded(self)
         return parts
 
-    async def _run(self, honest: Callable[[], Work], /) -> Product:
+    async def _run(self, honest: Callable[[], Work], /) -> LocalResult:
         def work() -> Work:
             return self.attack.on_work(honest())
 
@@ -93,7 +94,7 @@ class SimulatedTraining(Training):
             await asyncio.sleep(self.seconds)
             limited = partial(_perform, self._learner, shared.limits, shared.timeout)
             future = future or thread.executor.submit(lambda: limited(work()))
-            return self.attack.on_product(await loop.when_idle(future))
+            return self.attack.on_result(await loop.when_idle(future))
         finally:
             if future:
                 future.cancel()

@@ -8,7 +8,7 @@ import pytest
 from fedmlx import FedmlxError, simulate
 from fedmlx.concurrency import stop
 from fedmlx.coordinator import control, reports
-from fedmlx.privacy.local import Floor
+from fedmlx.privacy.local import LocalPrivacy
 from tests.support import linear, scripted
 from tests.support.rig import query, rig, until, virtual
 
@@ -113,7 +113,7 @@ async def test_a_coordinator_that_stays_goes_on_when_the_total_is_raised(tmp_pat
         assert fleet.rounds_done() == 3
 
 
-@pytest.mark.parametrize("floor", [None, Floor(0.01, 1)])
+@pytest.mark.parametrize("floor", [None, LocalPrivacy(0.01, 1)])
 @virtual
 async def test_the_last_validation_does_not_wait_for_clients_that_are_gone_or_refuse_it(tmp_path, floor):
     async with rig(tmp_path, linear.config(9, evaluation={"validation": 0.3})) as fleet:

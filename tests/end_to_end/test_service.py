@@ -181,7 +181,7 @@ def test_flags_that_are_missing_or_contradict_each_other_are_named(machine):
 
 
 def test_an_agent_that_runs_in_a_terminal_is_not_doubled(machine):
-    with Home(Path("keys")).held(), pytest.raises(FedmlxError, match="an agent is running"):
+    with Home(Path("keys")).locked(), pytest.raises(FedmlxError, match="an agent is running"):
         machine.install("--home=keys")
     assert not machine.units()
 

@@ -15,7 +15,7 @@ from scipy import optimize, stats
 
 from fedmlx import FedmlxError, Task, simulate
 from fedmlx.client.home import Home
-from fedmlx.client.outbox import Answer, Outbox
+from fedmlx.client.outbox import Outbox, Reply
 from fedmlx.concurrency import stop
 from fedmlx.config import parse
 from fedmlx.coordinator import reports
@@ -24,7 +24,7 @@ from fedmlx.coordinator.storage import versions
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.coordinator.storage.store import open_store
 from fedmlx.privacy import accounting, noise
-from fedmlx.privacy.local import Floor
+from fedmlx.privacy.local import LocalPrivacy
 from fedmlx.protocol import envelope
 from fedmlx.protocol.messages import KINDS, Failure, Heartbeat, Secrecy, Update
 from tests.support import linear, scripted
@@ -285,7 +285,7 @@ async def test_pooled_statistics_and_a_budget_below_one_round_are_refused():
 async def test_no_assignment_lowers_a_clients_floor(tmp_path, assigned):
     config = scripted.config(1, **({"privacy": assigned} if assigned else {}))
     async with rig(tmp_path, config, scripted.task(SIZE)) as fleet:
-        await (await fleet.agent("a", scripted.shard(np.full(SIZE, 1e6), 600), floor=Floor(0.5, 2)))
+        await (await fleet.agent("a", scripted.shard(np.full(SIZE, 1e6), 600), floor=LocalPrivacy(0.5, 2)))
         await fleet.running
         result = await fleet.run.result()
     assert scripted.vector(result.model).std() == pytest.approx(1, rel=0.025)
@@ -293,7 +293,7 @@ async def test_no_assignment_lowers_a_clients_floor(tmp_path, assigned):
 
 
 def test_a_floor_never_loosens_what_is_assigned():
-    assert Floor(0.5, 2).raised(Secrecy(1, 3, stateless=True)) == Secrecy(1, 3, stateless=True)
+    assert LocalPrivacy(0.5, 2).stricter(Secrecy(1, 3, stateless=True)) == Secrecy(1, 3, stateless=True)
 
 
 @pytest.mark.parametrize("asked", ["statistics", "validation"])
@@ -303,7 +303,7 @@ async def test_a_client_with_a_floor_gives_a_coordinator_that_asks_no_exact_figu
     task = Task(linear.model, linear.loss, **(sums if asked == "statistics" else {}))
     config = linear.config(1, rounds={"min_clients": 1}, evaluation={"validation": 0.5 * (asked == "validation")})
     async with rig(tmp_path, config, task) as fleet:
-        await fleet.agent("a", floor=Floor(1, 1))
+        await fleet.agent("a", floor=LocalPrivacy(1, 1))
         await until(lambda: query(fleet.state, "SELECT 1 FROM assignments WHERE verdict IS NOT NULL"))
         identity = fleet.run.store.folder.identity
     sent = [envelope.unseal(p, identity).message() for _, p in fleet.broker.traffic if p[1] == KINDS[Update]]
@@ -314,14 +314,14 @@ async def test_a_client_with_a_floor_gives_a_coordinator_that_asks_no_exact_figu
 @virtual
 async def test_a_client_that_withholds_its_count_weighs_as_the_median_one(tmp_path, no_noise):
     async with rig(tmp_path, scripted.config(3), scripted.task(2)) as fleet:
-        await fleet.agent("a", scripted.shard([1, 0], 9999), floor=Floor(1, 5))
+        await fleet.agent("a", scripted.shard([1, 0], 9999), floor=LocalPrivacy(1, 5))
         for name, examples in (("b", 100), ("c", 300)):
             await fleet.agent(name, scripted.shard([0, 1], examples))
         await fleet.running
         np.testing.assert_allclose(scripted.vector((await fleet.run.result()).model), [1 / 3, 2 / 3], rtol=1e-6)
 
 
-@pytest.mark.parametrize("first_floor", [Floor(1, 1), Floor()])
+@pytest.mark.parametrize("first_floor", [LocalPrivacy(1, 1), LocalPrivacy()])
 @virtual
 async def test_a_restarted_client_resends_the_same_noised_update_and_never_one_below_its_floor(tmp_path, first_floor):
     async with rig(tmp_path, scripted.config(1), scripted.task(50)) as fleet:
@@ -331,16 +331,16 @@ async def test_a_restarted_client_resends_the_same_noised_update_and_never_one_b
         made = scripted.vector(safetensors.numpy.load_file(path))
         await stop(first)
         fleet.broker.meddle = lambda topic, packet: [packet]
-        await (await fleet.agent("a", data, floor=Floor(1, 1)))
+        await (await fleet.agent("a", data, floor=LocalPrivacy(1, 1)))
         await fleet.running
-        assert (scripted.vector((await fleet.run.result()).model) == made).all() == (first_floor != Floor())
+        assert (scripted.vector((await fleet.run.result()).model) == made).all() == (first_floor != LocalPrivacy())
 
 
 @virtual
 async def test_a_client_sends_no_more_than_its_max_updates_even_after_a_restart(tmp_path):
     async with rig(tmp_path, linear.config(9, rounds={"min_clients": 1})) as fleet:
         for _ in range(2):
-            agent = await fleet.agent("a", floor=Floor(0.01, 1, max_updates=2))
+            agent = await fleet.agent("a", floor=LocalPrivacy(0.01, 1, max_updates=2))
             await asyncio.sleep(60)
             assert fleet.rounds_done() == 2
             assert "resting: a" in (await reports.status(fleet.run.store))["waiting_for"]
@@ -349,11 +349,11 @@ async def test_a_client_sends_no_more_than_its_max_updates_even_after_a_restart(
 
 async def test_a_noised_update_counts_even_if_its_step_is_cancelled_as_it_is_stored(tmp_path):
     (home := Home(tmp_path)).outbox.mkdir()
-    outbox = Outbox(home, Floor())
-    adding = asyncio.create_task(outbox.add(Answer(1, Update("0" * 32, 1, None), b"noised", None, 1.0), 1024))
+    outbox = Outbox(home, LocalPrivacy())
+    adding = asyncio.create_task(outbox.add(Reply(1, Update("0" * 32, 1, None), b"noised", None, 1.0), 1024))
     await asyncio.sleep(0)
     await stop(adding)
-    assert outbox.released == 1 and not outbox.entries
+    assert outbox.noised == 1 and not outbox.entries
 
 
 @virtual
@@ -364,7 +364,7 @@ async def test_a_client_with_its_own_noise_reveals_neither_an_error_nor_that_it_
         model.bias = mx.array([mx.nan])
 
     async with rig(tmp_path, linear.config(2, rounds={"min_clients": 1}), Task(linear.model, train=train)) as fleet:
-        await fleet.agent("a", floor=Floor(1, 1))
+        await fleet.agent("a", floor=LocalPrivacy(1, 1))
         await until(lambda: query(fleet.state, "SELECT 1 FROM assignments WHERE verdict = 'refused'"))
         assert fleet.rounds_done() == 1 and "patient" not in str(await fleet.refusals())
 
@@ -374,4 +374,4 @@ async def test_a_client_with_its_own_noise_reveals_neither_an_error_nor_that_it_
 )
 def test_half_a_floor_is_refused(floor):
     with pytest.raises(FedmlxError, match="--noise-multiplier"):
-        Floor(**floor)
+        LocalPrivacy(**floor)

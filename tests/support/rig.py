@@ -124,13 +124,15 @@ class Rig:
         """A real agent. The returned asyncio task also carries its `link` and `training`."""
         home = Home(self.folder / (home or f"home-{name}"), durable=False)
         files.private_folder(home.outbox)
-        card = home.card(invite or (None if (home.path / "client.json").exists() else await self.invite()), name)
+        credentials = home.credentials(
+            invite or (None if (home.path / "client.json").exists() else await self.invite()), name
+        )
         link, training = (
             link or self.broker.link(),
             SlowTraining(task or self.task, linear.SHARDS[name] if data is None else data, name),
         )
         training.seconds = seconds
-        worker = Worker(home, card, link, training, hardware="test", output=output, floor=floor)
+        worker = Worker(home, credentials, link, training, hardware="test", output=output, privacy=floor)
         running = self.spawn(worker.run(stay))
         running.link, running.training, running.worker = link, training, worker
         return running

@@ -92,7 +92,7 @@ class Compute:
             alter = partial(noise.privatized, clip_norm=secrecy.clip_norm, multiplier=multiplier)
         stateless, began = secrecy is not None and secrecy.stateless, clock()
         try:
-            product = await self.training.perform(assignment, self.home.model, None if stateless else state, alter)
+            result = await self.training.perform(assignment, self.home.model, None if stateless else state, alter)
         except (Exception, SystemExit) as error:
             if self.home.simulated and not isinstance(error, Unusable):
                 raise
@@ -100,10 +100,10 @@ class Compute:
         update = Update(
             token=assignment.token,
             version=assignment.model.version,
-            examples=product.examples,
-            metrics=product.metrics,
-            validation_examples=product.validation_examples,
-            validation=product.validation,
+            examples=result.examples,
+            metrics=result.metrics,
+            validation_examples=result.validation_examples,
+            validation=result.validation,
             seconds=clock() - began,
         )
         if fault := update.fault():
@@ -116,7 +116,7 @@ class Compute:
         )
         if secrecy:
             update = msgspec.structs.replace(update, examples=None, metrics={}, validation_examples=0, validation={})
-        return Reply(number, update, product.update, None if stateless else product.state, multiplier)
+        return Reply(number, update, result.update, None if stateless else result.state, multiplier)
 
 
 def _logged(error: BaseException, number: int) -> Cause:

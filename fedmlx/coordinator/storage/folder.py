@@ -3,7 +3,6 @@
 import os
 import secrets
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -20,24 +19,22 @@ class _Secrets(msgspec.Struct):
     broker_password: str
 
 
-@dataclass(frozen=True)
 class StateFolder:
     """A simulation's is not `durable`: it skips the waits for the disk."""
 
-    path: Path
-    durable: bool = True
-
-    database = files.Entry("fedmlx.db")
-    database_log = files.Entry("fedmlx.db-wal")  # which after a kill holds the last rounds
-    database_log_index = files.Entry("fedmlx.db-shm")
-    status = files.Entry("status.json")
-    settings = files.Entry("settings.json")
-    calling = files.Entry("calling.txt")
-    base = files.Entry("base.safetensors")
-    checkpoints = files.Entry("checkpoints")
-    spool = files.Entry("spool")
-    _secrets_file = files.Entry("secrets.json")
-    _lock = files.Entry("coordinator.lock")
+    def __init__(self, path: Path, durable: bool = True) -> None:
+        self.path, self.durable = path, durable
+        self.database = path / "fedmlx.db"
+        self.database_log = path / "fedmlx.db-wal"  # which after a kill holds the last rounds
+        self.database_log_index = path / "fedmlx.db-shm"
+        self.status = path / "status.json"
+        self.settings = path / "settings.json"
+        self.calling = path / "calling.txt"
+        self.base = path / "base.safetensors"
+        self.checkpoints = path / "checkpoints"
+        self.spool = path / "spool"
+        self._secrets_file = path / "secrets.json"
+        self._lock = path / "coordinator.lock"
 
     @classmethod
     def existing(cls, path: str | os.PathLike[str]) -> "StateFolder":

@@ -43,7 +43,7 @@ class Work:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Product:
+class LocalResult:
     examples: int | float
     metrics: dict[str, float] = field(default_factory=dict)
     validation_examples: int | float = 0
@@ -94,15 +94,10 @@ class Learner:
         tensors.assign(self.model, self.base | own | tensors.under(PERSONAL, kept))
         return received, kept
 
-    def perform(self, work: Work) -> Product:
-        from fedmlx import jobs
-
-        return jobs.perform(self, work)
-
-    def attempt(self, work: Work, use: Callable[[Tensors, Tensors], Product]) -> Product:
+    def attempt(self, work: Work, use: Callable[[Tensors, Tensors], LocalResult]) -> LocalResult:
         """Seed, `restore`, and `use` both files' content. It starts over if the task's code must be run differently."""
 
-        def once() -> Product:
+        def once() -> LocalResult:
             mx.random.seed(work.seed)
             return use(*self.restore(work.weights, work.state))
 
@@ -110,14 +105,14 @@ class Learner:
             with suppress(StartAgain):
                 return labels.in_sight(once)
 
-    def validate(self, work: Work, examples: int | float) -> Product:
+    def validate(self, work: Work, examples: int | float) -> LocalResult:
         """Measure the model on the client's held-out data, if it has any."""
         if work.validation is None:
-            return Product(examples=examples)
+            return LocalResult(examples=examples)
         count, whose = datasets.weight(self.task, work.validation), f"client {work.name}'s held-out data"
         batch_size = work.settings.batch_size
         metrics = evaluation.evaluate(self.task, self.model, work.validation, batch_size, work.progress, whose)
-        return Product(examples=examples, validation_examples=count, validation=metrics)
+        return LocalResult(examples=examples, validation_examples=count, validation=metrics)
 
     def train(self, work: Work, context: Context, received: Tensors, kept: Tensors) -> tuple[dict[str, float], Tensors]:
         """The metrics, and what is to be kept of the optimizer."""

@@ -5,11 +5,14 @@ import asyncio
 import numpy as np
 import pytest
 
+from fedmlx.causes import Cause
 from fedmlx.concurrency import stop
 from fedmlx.coordinator import reports
 from fedmlx.protocol.messages import Heartbeat
 from tests.support import linear
 from tests.support.rig import rig, until, virtual
+
+ON_BATTERY = Cause("on_battery", "on battery")
 
 
 async def shown(fleet, name):
@@ -22,7 +25,7 @@ async def shown(fleet, name):
 async def test_a_resting_client_is_shown_as_resting_and_is_not_drawn_until_it_wakes(tmp_path):
     async with rig(tmp_path, linear.config(6)) as fleet:
         lender = await fleet.agent("c", seconds=20)
-        lender.worker.rest("on battery")
+        lender.worker.rest(ON_BATTERY)
         await fleet.agent("a", seconds=20)
         await asyncio.sleep(100)  # far longer than the silence after which a client is lost
         assert await shown(fleet, "c") == (True, "resting", "on battery")
@@ -42,7 +45,7 @@ async def test_a_round_does_not_wait_for_a_client_that_rests_in_the_middle_of_it
     async with rig(tmp_path, linear.config(2, rounds={"start_with": 3})) as fleet:
         *_, lender = [await fleet.agent(name, seconds=500 if name == "c" else 1) for name in "abc"]
         await until(lambda: hasattr(lender.training, "performed"))
-        lender.worker.rest("on battery")
+        lender.worker.rest(ON_BATTERY)
         await asyncio.wait_for(asyncio.gather(fleet.running, lender), 5)  # it also hears that the run is over
         assert await fleet.cohorts() == ["ab", "ab"]
         assert await fleet.refusals() == []
@@ -53,7 +56,7 @@ async def test_a_round_that_needs_a_resting_client_goes_on_when_it_wakes_even_pa
     async with rig(tmp_path, linear.config(1, rounds={"min_clients": 3, "timeout": 30})) as fleet:
         *_, lender = [await fleet.agent(name, seconds=5) for name in "abc"]
         await until(lambda: hasattr(lender.training, "performed"))
-        lender.worker.rest("on battery")
+        lender.worker.rest(ON_BATTERY)
         await asyncio.sleep(100)
         assert not fleet.rounds_done()
         lender.worker.rest(None)
@@ -65,7 +68,7 @@ async def test_a_restarted_coordinator_does_not_wait_for_a_resting_client_and_se
     async with rig(tmp_path) as fleet:
         async with fleet.coordinator(linear.config(1), stay=True):
             lender = await fleet.agent("c", stay=True)
-            lender.worker.rest("on battery")
+            lender.worker.rest(ON_BATTERY)
             for name in "ab":
                 await fleet.agent(name, stay=True)
             await until(fleet.rounds_done)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from fedmlx import Task
+from fedmlx.causes import Cause
 from fedmlx.protocol import packets
 from fedmlx.simulation.lines import Line
 from tests.coordinator.network.test_slow_lines import OUTSIDE, TASK, PacedLink, chunks, config, line, model, now, train
@@ -48,7 +49,7 @@ async def test_clients_that_vanish_in_mid_upload_do_not_hold_up_one_that_is_ther
             agent.link.cut(3600)
         await asyncio.sleep(10)
         late.training.seconds = 0
-        late.worker.rest("a moment")
+        late.worker.rest(Cause("on_battery", "a moment"))
         late.worker.rest(None)
         began = now()
         await until(fleet.rounds_done)
