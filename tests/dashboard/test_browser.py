@@ -92,7 +92,7 @@ def test_a_phone_with_the_token_browses_rounds_and_a_large_fleet_and_follows_a_r
         query(
             state, f"INSERT INTO clients SELECT 'mac {number}', randomblob(9), id, '{MARKUP}', 0, NULL, 0 FROM invites"
         )
-    query(state, f"INSERT INTO refusals VALUES ('', '{MARKUP}', 3, 0)")
+    query(state, f"INSERT INTO refusals (client, reason, count, last) VALUES ('', '{MARKUP}', 3, 0)")
     processes.output("set", ".", "server.learning_rate=0.5")
     for number, value in enumerate((1.7e308, -1.7e308, 5e-324, None, 0), 2):
         odd = json.dumps({"wild": value, "constructor": 1e25, "tiny": 5e-324 * number, "steady": 1 + number * 1e-15})

@@ -198,7 +198,8 @@ def test_the_command_shows_the_newest_simulation_where_there_is_no_run_and_needs
     state.rename(tmp_path / "simulations/20260102-000000-x")
     StateFolder(tmp_path / "simulations/20260101-000000-x").create()
     script = (
-        "import sys; sys.modules['mlx'] = None; from fedmlx.cli import dashboard, coordinating, main\n"
+        "import sys; sys.modules['mlx'] = None; from fedmlx.cli import main\n"
+        "from fedmlx.cli.commands import coordinator, dashboard\n"
         "assert 'aiohttp' not in sys.modules; main()"
     )
     running = processes.spawn([sys.executable, "-c", script, "dashboard", ".", "--listen", "127.0.0.1:0"])
