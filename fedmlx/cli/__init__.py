@@ -14,9 +14,9 @@ from fedmlx.errors import FedmlxError
 # For each command, the module that has a function of that name, and its line in `fedmlx --help`.
 _COMMANDS = {
     "demo": ("demo", "Run a whole federation on this machine."),
-    "init": ("federation", "Write a federation's folder that runs as it is."),
+    "init": ("init", "Write a federation's folder that runs as it is."),
     "coordinator": ("coordinator", "Run the coordinator, or resume its run."),
-    "invite": ("federation", "Print an invite, all that a client needs to join."),
+    "invite": ("init", "Print an invite, all that a client needs to join."),
     "client": ("client", "Train on this machine's data, which never leaves it."),
     "simulate": ("simulate", "Run the whole federation with no broker."),
     "status": ("reports", "Show where the run stands, and what it waits for."),
@@ -30,9 +30,9 @@ _COMMANDS = {
     "parameters": ("reports", "Show the global parameters of a kept round."),
     "export": ("reports", "Write the model of a kept round."),
     "audit": ("audit", "Check every stored signature and digest."),
-    "withdraw": ("federation", "Close an invite."),
-    "revoke": ("federation", "Shut a client out, at once and for good."),
-    "rollback": ("federation", "Go back to a kept round."),
+    "withdraw": ("init", "Close an invite."),
+    "revoke": ("init", "Shut a client out, at once and for good."),
+    "rollback": ("init", "Go back to a kept round."),
     "doctor": ("doctor", "Check how this machine trains, and reaches a broker."),
 }
 

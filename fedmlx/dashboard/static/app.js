@@ -3,7 +3,7 @@
 import { showCharts } from "./charts.js";
 import { byId, show } from "./dom.js";
 import { showFleet } from "./fleet.js";
-import { showGlance } from "./glance.js";
+import { showOverview } from "./overview.js";
 import { showRecords } from "./records.js";
 import { showTimeline } from "./timeline.js";
 
@@ -43,7 +43,7 @@ function render(answer) {
   for (const row of run.rounds) rounds[row.round] = row;
   notice("plain", null);
   document.querySelector("main").hidden = false;
-  showGlance(run, rounds);
+  showOverview(run, rounds);
   if (moved) showCharts(run, rounds, choose);
   showTimeline(run, chosen, choose);
   showFleet(run);

@@ -5,7 +5,7 @@ import { ago, bytes, count, duration, figure, roughly } from "./format.js";
 
 const LEVELS = { running: "good", finished: "accent", paused: "warn", starting: "plain", stuck: "bad", stopped: "bad" };
 
-export function showGlance(run, rounds) {
+export function showOverview(run, rounds) {
   const of = run.total ? ` of ${count(run.total)}` : "";
   document.title = `${run.name}: round ${count(run.round)}${of}, ${run.condition}`;
   show(
