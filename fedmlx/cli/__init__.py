@@ -16,7 +16,7 @@ _COMMANDS = {
     "demo": ("demo", "Run a whole federation on this machine."),
     "init": ("init", "Write a federation's folder that runs as it is."),
     "coordinator": ("coordinator", "Run the coordinator, or resume its run."),
-    "invite": ("init", "Print an invite, all that a client needs to join."),
+    "invite": ("members", "Print an invite, all that a client needs to join."),
     "client": ("client", "Train on this machine's data, which never leaves it."),
     "simulate": ("simulate", "Run the whole federation with no broker."),
     "status": ("reports", "Show where the run stands, and what it waits for."),
@@ -29,10 +29,10 @@ _COMMANDS = {
     "dashboard": ("dashboard", "Show a run in the browser."),
     "parameters": ("reports", "Show the global parameters of a kept round."),
     "export": ("reports", "Write the model of a kept round."),
-    "audit": ("audit", "Check every stored signature and digest."),
-    "withdraw": ("init", "Close an invite."),
-    "revoke": ("init", "Shut a client out, at once and for good."),
-    "rollback": ("init", "Go back to a kept round."),
+    "audit": ("reports", "Check every stored signature and digest."),
+    "withdraw": ("members", "Close an invite."),
+    "revoke": ("members", "Shut a client out, at once and for good."),
+    "rollback": ("control", "Go back to a kept round."),
     "doctor": ("doctor", "Check how this machine trains, and reaches a broker."),
 }
 

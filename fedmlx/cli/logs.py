@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+import threading
 import traceback
 
 import msgspec
@@ -16,7 +17,7 @@ log = logging.getLogger(__name__)
 class _Lines(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
-        return f"{self.formatTime(record, '%H:%M:%S')} {level}{_inert(record.message)}"
+        return f"{self.formatTime(record, '%H:%M:%S')} {level}{_printable(record.message)}"
 
 
 class _Objects(logging.Formatter):
@@ -33,22 +34,29 @@ class _Objects(logging.Formatter):
         return json.dumps(entry)  # in ASCII, so that nothing in it can end a line or steer a terminal
 
 
-def _inert(message: str) -> str:
+def _printable(message: str) -> str:
     return "\n".join(printable(line, len(line)) for line in message.rstrip().split("\n"))
 
 
-def handler(form: str) -> logging.Handler:
-    """Its level is the lowest that it has a use for."""
-    made: logging.Handler
+def to_stderr(form: str = "text", *quiet: str) -> None:
+    """The `quiet` loggers show only warnings."""
+    handler: logging.Handler = logging.StreamHandler()
+    handler.setLevel(logging.INFO)
     if form == "text" and sys.stderr.isatty():
         from fedmlx.cli.progress_bars import Bars
 
-        made = Bars(logging.DEBUG)
-    else:
-        made = logging.StreamHandler()
-        made.setLevel(logging.INFO)
-    made.setFormatter(_Objects() if form == "json" else _Lines())
-    return made
+        handler = Bars(logging.DEBUG)  # the bars also follow records that are not shown
+    handler.setFormatter(_Objects() if form == "json" else _Lines())
+    for logger in map(logging.getLogger, ("fedmlx", "py.warnings")):
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(handler.level)
+    for name in quiet:
+        logging.getLogger(name).setLevel(logging.WARNING)
+    logging.lastResort = handler  # for libraries' warnings; the root logger is left for a task to set up
+    logging.captureWarnings(True)
+    sys.excepthook = lambda kind, error, trace: uncaught(error)
+    threading.excepthook = lambda raised: uncaught(raised.exc_value)
+    sys.unraisablehook = lambda raised: uncaught(raised.exc_value)
 
 
 def uncaught(error: BaseException | None) -> None:
@@ -57,7 +65,9 @@ def uncaught(error: BaseException | None) -> None:
         return
     mistake = isinstance(error, FedmlxError)
     if not any(isinstance(each.formatter, _Objects) for each in logging.getLogger("fedmlx").handlers):
-        sys.stderr.write(f"error: {_inert(str(error))}\n" if mistake else "".join(traceback.format_exception(error)))
+        sys.stderr.write(
+            f"error: {_printable(str(error))}\n" if mistake else "".join(traceback.format_exception(error))
+        )
     elif mistake:
         log.error("%s", error)
     else:

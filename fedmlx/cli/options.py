@@ -38,7 +38,7 @@ Round: TypeAlias = Annotated[
 ]
 
 
-def federation(folder: Path, overrides: list[str] | None) -> tuple["TaskSource", "Config"]:
+def task_and_config(folder: Path, overrides: list[str] | None) -> tuple["TaskSource", "Config"]:
     from fedmlx import config
     from fedmlx.config.parsing import with_functions
     from fedmlx.task import lookup
@@ -59,9 +59,9 @@ def round_of(text: str | None) -> int | Literal["best"] | None:
     return int(text)
 
 
-def with_store(folder: StateFolder, use: Callable[[Store], Awaitable[T]]) -> T:
+def with_store(folder: Path, state: Path | None, use: Callable[[Store], Awaitable[T]]) -> T:
     async def opened() -> T:
-        async with open_store(folder) as store:
+        async with open_store(StateFolder.existing(state_of(folder, state))) as store:
             return await use(store)
 
     gc.freeze()  # or a tenth of a short command goes on collecting its modules as it exits

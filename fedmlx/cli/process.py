@@ -1,4 +1,4 @@
-"""A command as a process: its log, and how it stops."""
+"""A command as a process: how it runs, and how it stops."""
 
 import asyncio
 import faulthandler
@@ -18,22 +18,6 @@ T = TypeVar("T")
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # as in malloc.h
 _STOP_WITHIN = 5.0
-
-
-def log_to_stderr(form: str = "text", *quiet: str) -> None:
-    """The `quiet` loggers show only warnings."""
-    handler = logs.handler(form)
-    for name in ("fedmlx", "py.warnings"):
-        log = logging.getLogger(name)
-        log.handlers, log.propagate = [handler], False
-        log.setLevel(handler.level)
-    for name in quiet:
-        logging.getLogger(name).setLevel(logging.WARNING)
-    logging.lastResort = handler  # for libraries' warnings; the root logger is left for a task to set up
-    logging.captureWarnings(True)
-    sys.excepthook = lambda kind, error, trace: logs.uncaught(error)
-    threading.excepthook = lambda raised: logs.uncaught(raised.exc_value)
-    sys.unraisablehook = lambda raised: logs.uncaught(raised.exc_value)
 
 
 def _exit(status: int) -> NoReturn:

@@ -22,8 +22,8 @@ _TOKEN = re.compile(rb"[!-~]{16,512}")
 
 
 @dataclass(frozen=True)
-class Door:
-    """A bound socket, and the token that opens it. Only one on loopback has none."""
+class Endpoint:
+    """A bound socket, and the token that a request must give. Only one on loopback has none."""
 
     listener: socket.socket
     host: str
@@ -33,7 +33,7 @@ class Door:
     def url(self) -> str:
         return f"http://{f'[{self.host}]' if ':' in self.host else self.host}:{self.listener.getsockname()[1]}/"
 
-    def check(self, request: web.Request) -> None:
+    def authorize(self, request: web.Request) -> None:
         if self.token is None:
             # A page elsewhere can point its own name at 127.0.0.1, but the browser still sends that name.
             name = _split(request.headers.get(hdrs.HOST, ""))[0]
@@ -46,7 +46,7 @@ class Door:
             )
 
 
-def open_door(address: str, token_file: Path | None, flag: str, token_flag: str) -> Door:
+def listen(address: str, token_file: Path | None, flag: str, token_flag: str) -> Endpoint:
     """Bind `address`. The flags are those that gave the two values, for messages."""
     host, port = _split(address)
     if not host or port is None:
@@ -59,7 +59,7 @@ def open_door(address: str, token_file: Path | None, flag: str, token_flag: str)
                 f"which is made if it is not there, or keep it to this machine with {flag} 127.0.0.1:{port}"
             )
         token = _token(token_file) if token_file else None
-        return Door(socket.create_server(place, family=family), host, token)
+        return Endpoint(socket.create_server(place, family=family), host, token)
     except OSError as error:
         raise FedmlxError(
             f"the dashboard cannot listen on {address}: {str(error.strerror).partition(' (')[0]}. Stop what is "

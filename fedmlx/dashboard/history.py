@@ -1,89 +1,113 @@
 """The committed rounds, summed up. Each look reads only the versions that are new since the last."""
 
-from collections import Counter
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from statistics import median, median_low
 
-import msgspec
+from msgspec import Struct, field
 
+from fedmlx.coordinator.storage import history as queries
+from fedmlx.coordinator.storage import versions
+from fedmlx.coordinator.storage.history import Round
 from fedmlx.coordinator.storage.store import Transaction
-from fedmlx.dashboard import attempts
-from fedmlx.dashboard.attempts import Form, Round
 from fedmlx.dashboard.trend import Trend, trend
 
 RECENT = 20  # rounds by which clients and the pace are judged
 
 
-@dataclass(frozen=True)
-class Past:
+class ClientSummary(Struct):
+    """A client over recent rounds. Seconds, norm and angle are medians."""
+
+    asked: int = 0
+    missed: int = 0  # assignments that came to nothing
+    last: int = 0  # rounds in which it finished last
+    waited: float = 0.0  # seconds that those rounds went on after half of their clients had finished
+    seconds: float | None = None
+    norm: float | None = None
+    angle: float | None = None
+
+
+class History(Struct, frozen=True):
     federation: str = ""
     version: int = 0
-    rounds: list[Round] = field(default_factory=list)  # each at the index of its number
-    updates: Counter[str] = field(default_factory=Counter)  # by client, in those rounds
+    rounds: list[Round] = []  # each at the index of its number
+    recent: list[Round] = []  # the last of them, but never round 0
+    updates: Counter[str] = field(default_factory=Counter)  # by client, in all those rounds
     examples: Counter[str] = field(default_factory=Counter)
     traffic: tuple[int, int] = (0, 0)  # up and down, abandoned rounds included
-    forms: dict[str, Form] = field(default_factory=dict)
+    clients: dict[str, ClientSummary] = {}
     buffered: bool = False
-    trend: Trend = field(default_factory=lambda: Trend("early"))
-
-    @property
-    def recent(self) -> list[Round]:
-        return _recent(self.rounds)
+    trend: Trend = Trend("early")
 
     @property
     def pace(self) -> float | None:
         """The usual seconds from one commit to the next. A median, since some gaps hold a pause or a restart."""
-        return attempts.typical(
-            row.finished - max(row.started, self.rounds[row.round - 1].finished) for row in self.recent
-        )
+        return typical(row.finished - max(row.started, self.rounds[row.round - 1].finished) for row in self.recent)
 
 
-def _recent(rounds: list[Round]) -> list[Round]:
-    return rounds[max(1, len(rounds) - RECENT) :]
+def typical(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return median(known) if known else None
 
 
-async def caught_up(past: Past, db: Transaction, federation: str) -> Past:
-    head = (await db.run("SELECT coalesce(max(id), 0) FROM versions"))[0][0]
-    rolled_back = await db.one("SELECT 1 FROM versions WHERE id > ? AND kind = 'rollback'", past.version)
-    if rolled_back or federation != past.federation or head < past.version:
-        past = Past(federation)
-    if head == past.version:
-        return past
-    rounds = await _rounds(past, db, head)
-    totals = await db.run(
-        "SELECT client, count(*), total(examples) FROM versions v CROSS JOIN assignments ON committed = v.id "
-        "JOIN updates USING (token) WHERE v.id > ? AND kind = 'train' AND NOT abandoned GROUP BY client",
-        past.version,
-    )
-    [(up, down)] = await db.run("SELECT sum(bytes_up), sum(bytes_down) FROM versions WHERE id > ?", past.version)
-    lately = await attempts.of_rounds(db, recent := _recent(rounds))
+async def brought_up_to_date(old: History, db: Transaction, federation: str) -> History:
+    head = newest.id if (newest := await versions.head(db)) else 0
+    if federation != old.federation or head < old.version or await db.one(queries.ROLLBACKS_AFTER, old.version):
+        old = History(federation)
+    if head == old.version:
+        return old
+    rounds = await _rounds(old, db, head)
+    recent = rounds[max(1, len(rounds) - RECENT) :]
+    totals = await db.run(queries.CLIENT_TOTALS_AFTER, old.version)
+    [(up, down)] = await db.run(queries.TRAFFIC_AFTER, old.version)
     buffered = bool(config := await db.get("config")) and config["aggregation"]["mode"] == "buffered"
-    return Past(
+    return History(
         federation,
         head,
         rounds,
-        updates=past.updates + Counter({name: count for name, count, _ in totals}),
-        examples=past.examples + Counter({name: examples for name, _, examples in totals}),
-        traffic=(past.traffic[0] + up, past.traffic[1] + down),
-        forms=attempts.forms(recent, lately, buffered),
+        recent,
+        updates=old.updates + Counter({row["client"]: row["updates"] for row in totals}),
+        examples=old.examples + Counter({row["client"]: row["examples"] or 0 for row in totals}),
+        traffic=(old.traffic[0] + up, old.traffic[1] + down),
+        clients=await _client_summaries(db, recent, buffered),
         buffered=buffered,
         trend=trend([row.metrics for row in rounds], *(await db.get("best") or ("loss", False))),
     )
 
 
-async def _rounds(past: Past, db: Transaction, head: int) -> list[Round]:
-    first = 0
-    if past.rounds:  # clients validate the version that they start from, so a new round adds metrics to older ones
-        [(oldest,)] = await db.run("SELECT min(round) FROM assignments WHERE committed > ?", past.version)
-        first = past.rounds[min(oldest or len(past.rounds), len(past.rounds)) - 1].version
-    rows = await db.run(
-        "SELECT round, v.id, parent, started, finished, bytes_up, bytes_down, "
-        "(SELECT count(*) FROM assignments WHERE committed = v.id), metrics, coalesce(validation, '{}') "
-        "FROM versions v JOIN checkpoints c ON c.id = checkpoint "
-        "WHERE v.id >= ? AND kind IN ('start', 'statistics', 'train') AND NOT abandoned ORDER BY v.id",
-        first,
-    )
-    rounds = list(past.rounds)
-    for *columns, metrics, validation in rows:
-        row = Round(*columns, msgspec.json.decode(metrics) | msgspec.json.decode(validation), head)  # type: ignore[call-arg]
+async def _rounds(old: History, db: Transaction, head: int) -> list[Round]:
+    rounds, first = list(old.rounds), 0
+    if rounds:  # clients validate the version that they start from, so a new round adds metrics to older ones
+        [(oldest,)] = await db.run(queries.OLDEST_ROUND_ACCEPTED_AFTER, old.version)
+        first = rounds[min(oldest or len(rounds), len(rounds)) - 1].version
+    for row in await queries.rounds_between(db, first, head):
         rounds[row.round : row.round + 1] = [row]
     return rounds
+
+
+async def _client_summaries(db: Transaction, rounds: list[Round], buffered: bool) -> dict[str, ClientSummary]:
+    by_round, by_client = await queries.assignments_of(db, rounds), defaultdict(list)
+    for assignment in (assignment for own in by_round for assignment in own):
+        by_client[assignment.client].append(assignment)
+    found = {
+        name: ClientSummary(
+            asked=len(own),
+            missed=sum(a.verdict != "accepted" for a in own),
+            seconds=typical(a.ended - a.assigned for a in own if a.verdict != "refused"),
+            norm=typical(a.norm for a in own),
+            angle=typical(a.angle for a in own),
+        )
+        for name, own in by_client.items()
+    }
+    for row, own in zip(rounds, by_round, strict=True):
+        delivered = [a for a in own if a.verdict == "accepted"]
+        if buffered or not delivered:  # a secret draw can leave a round empty
+            continue
+        last, half_done = max(delivered, key=lambda a: a.ended), median_low(a.ended for a in delivered)
+        # A round that went on well past its last update was waiting out the timeout of whoever never delivered.
+        silent = [a for a in own if a.verdict == "not_needed"]
+        timed_out = row.finished - last.ended > (row.finished - row.started) / 4
+        for assignment in (awaited := silent if silent and timed_out else [last]):
+            found[assignment.client].last += 1
+            found[assignment.client].waited += (assignment.ended - half_done) / len(awaited)
+    return found

@@ -33,13 +33,13 @@ class _Run(Collector):
     run: Snapshot
 
     def collect(self) -> Iterable[Metric]:
-        run, past, status = self.run, self.run.past, self.run.status
+        run, history, status = self.run, self.run.history, self.run.status
         privacy, states = status["privacy"] or {}, run.states
         counts = dict.fromkeys(CLIENT_STATES, 0) | Counter(states.values())
         # Validation is pooled a round late or more, so each metric is the newest that there is of it.
-        metrics = {n: math.nan if v is None else v for row in past.recent for n, v in row.metrics.items()}
+        metrics = {n: math.nan if v is None else v for row in history.recent for n, v in row.metrics.items()}
         members = {client["name"]: client for client in status["clients"] if not client["revoked"]}
-        forms = {name: form for name, form in past.forms.items() if name in members}
+        seconds = {name: summary.seconds for name, summary in history.clients.items() if name in members}
         families = [
             _gauges(
                 "condition", "1 for the run's condition.", "condition", {c: c == run.condition for c in CONDITIONS}
@@ -47,8 +47,8 @@ class _Run(Collector):
             _gauge("round", "The last committed round.", status["round"]),
             _gauge("rounds_planned", "The setting rounds.total.", status["total"]),
             _gauges("model_metric", "The newest value of each of the task's metrics.", "name", metrics),
-            CounterMetricFamily("fedmlx_uploaded_bytes", "The size of all accepted updates.", past.traffic[0]),
-            CounterMetricFamily("fedmlx_downloaded_bytes", "The model data sent to clients.", past.traffic[1]),
+            CounterMetricFamily("fedmlx_uploaded_bytes", "The size of all accepted updates.", history.traffic[0]),
+            CounterMetricFamily("fedmlx_downloaded_bytes", "The model data sent to clients.", history.traffic[1]),
             _gauge("refusals", "The refusals in the log, repeats included.", run.refusals),
             _gauge("privacy_epsilon", "The epsilon that is spent.", privacy.get("epsilon")),
             _gauge("privacy_budget", "The epsilon at which the run ends.", privacy.get("budget")),
@@ -58,12 +58,12 @@ class _Run(Collector):
                 for name, about, values in (
                     ("online", "1 if the client is online.", {n: c["online"] for n, c in members.items()}),
                     ("seen_timestamp_seconds", "Its last contact.", {n: c["last_seen"] for n, c in members.items()}),
-                    ("updates", "Its updates in the present model.", {n: past.updates[n] for n in members}),
-                    ("duration_seconds", "Its median time in recent rounds.", {n: f.seconds for n, f in forms.items()}),
+                    ("updates", "Its updates in the present model.", {n: history.updates[n] for n in members}),
+                    ("duration_seconds", "Its median time in recent rounds.", seconds),
                 )
             ),
         ]
-        for last in past.recent[-1:]:
+        for last in history.recent[-1:]:
             families += [
                 _gauge("round_timestamp_seconds", "When the last round was committed.", last.finished),
                 _gauge("round_duration_seconds", "How long the last round took.", last.finished - last.started),

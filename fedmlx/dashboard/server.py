@@ -15,7 +15,7 @@ from aiohttp.typedefs import Handler
 from fedmlx.coordinator.storage import versions
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.dashboard import page, prometheus
-from fedmlx.dashboard.access import Door
+from fedmlx.dashboard.access import Endpoint
 from fedmlx.dashboard.advice import Commands
 from fedmlx.dashboard.health import health
 from fedmlx.dashboard.snapshot import Reader
@@ -38,7 +38,7 @@ _HEADERS = {
 }
 
 
-def application(state: Path, door: Door, command: Commands) -> web.Application:
+def application(state: Path, endpoint: Endpoint, command: Commands) -> web.Application:
     reader, routes = Reader(state), web.RouteTableDef()
 
     @routes.get("/")
@@ -52,9 +52,8 @@ def application(state: Path, door: Door, command: Commands) -> web.Application:
         except ValueError:
             raise web.HTTPBadRequest(text="round must be a round's number\n") from None
         async with reader.store() as store:
-            found = await page.content(
-                store, await reader.snapshot(store), command, request.query.get("seen", ""), chosen
-            )
+            run = await reader.snapshot(store)
+            found = await page.content(store, run, command, request.query.get("seen", ""), chosen)
         response = web.Response(body=msgspec.json.encode(found), content_type="application/json")
         response.enable_compression()
         return response
@@ -84,7 +83,7 @@ def application(state: Path, door: Door, command: Commands) -> web.Application:
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.match_info.handler is not healthz:
-            door.check(request)
+            endpoint.authorize(request)
         try:
             return await handler(request)
         except FedmlxError as error:
@@ -99,22 +98,22 @@ def application(state: Path, door: Door, command: Commands) -> web.Application:
     return app
 
 
-async def serve(state: Path, door: Door, command: Commands) -> None:
+async def serve(state: Path, endpoint: Endpoint, command: Commands) -> None:
     """Until cancelled."""
-    runner = web.AppRunner(application(state, door, command), logger=log, access_log=None, shutdown_timeout=1)
+    runner = web.AppRunner(application(state, endpoint, command), logger=log, access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:
-        await web.SockSite(runner, door.listener).start()
+        await web.SockSite(runner, endpoint.listener).start()
         await asyncio.Event().wait()
     finally:
         await runner.cleanup()
 
 
 @contextmanager
-def beside(state: Path, door: Door, command: Commands) -> Iterator[None]:
+def in_thread(state: Path, endpoint: Endpoint, command: Commands) -> Iterator[None]:
     """Serve from a thread with its own loop, which neither holds up a coordinator's nor hangs with it."""
     loop = asyncio.new_event_loop()
-    serving = loop.create_task(serve(state, door, command))
+    serving = loop.create_task(serve(state, endpoint, command))
 
     def run() -> None:
         with suppress(asyncio.CancelledError):
@@ -128,4 +127,4 @@ def beside(state: Path, door: Door, command: Commands) -> Iterator[None]:
         loop.call_soon_threadsafe(serving.cancel)
         thread.join()
         loop.close()
-        door.listener.close()
+        endpoint.listener.close()

@@ -12,12 +12,11 @@ from typing import Any
 import msgspec
 
 from fedmlx.coordinator import reports
+from fedmlx.coordinator.storage import history as queries
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.coordinator.storage.store import Store, open_store
-from fedmlx.dashboard import attempts
-from fedmlx.dashboard.attempts import Attempt
 from fedmlx.dashboard.health import health, simulated
-from fedmlx.dashboard.history import Past, caught_up
+from fedmlx.dashboard.history import History, brought_up_to_date
 
 CONDITIONS = ("starting", "running", "paused", "finished", "stuck", "stopped")
 CLIENT_STATES = ("idle", "preparing", "fetching", "training", "uploading", "resting", "finished", "offline", "revoked")
@@ -29,8 +28,8 @@ class Snapshot:
     condition: str
     simulated: bool
     now: float  # on the clock of the rounds, which is virtual in a simulation and stops with the coordinator
-    past: Past
-    under_way: list[Attempt]
+    history: History
+    under_way: list[queries.AssignmentRow]
     changes: list[dict[str, Any]]
     refusals: int
 
@@ -46,33 +45,32 @@ class Reader:
     """Each look has a connection of its own, so that none waits on the coordinator's, or outlives a deleted folder."""
 
     def __init__(self, state: Path) -> None:
-        self.state, self._past, self._turn = state, Past(), asyncio.Lock()
+        self.state, self._history, self._lock = state, History(), asyncio.Lock()
 
     @asynccontextmanager
     async def store(self) -> AsyncIterator[Store]:
         async with open_store(StateFolder.existing(self.state)) as store:
-            async with store.reading() as db:
-                await db.run("PRAGMA query_only = 1")
+            await store.read(queries.FORBID_WRITES)
             yield store
 
     async def snapshot(self, store: Store) -> Snapshot:
-        async with self._turn, store.reading() as db:
-            past = self._past = await caught_up(self._past, db, store.folder.identity.public.id.hex())
-            under_way = await attempts.under_way(db, past.version)
-            changes = await db.run("SELECT * FROM changes ORDER BY id DESC LIMIT 50")
-            [(refusals,)] = await db.run("SELECT coalesce(sum(count), 0) FROM refusals")
-        status, pulse, virtual = await reports.status(store), health(store.folder), simulated(store.folder)
-        if status["finished"] and pulse in ("ok", "stopped"):
+        async with self._lock, store.reading() as db:
+            history = self._history = await brought_up_to_date(self._history, db, store.folder.identity.public.id.hex())
+            under_way = await queries.assignments_under_way(db, history.version)
+            changes = await db.run(queries.LATEST_CHANGES)
+            [(refusals,)] = await db.run(queries.REFUSAL_COUNT)
+        status, liveness, virtual = await reports.status(store), health(store.folder), simulated(store.folder)
+        if status["finished"] and liveness in ("ok", "stopped"):
             condition = "finished"
         else:
-            condition = pulse if pulse != "ok" else "paused" if status["paused"] else "running"
-        recorded = [row.finished for row in past.rounds[-1:]] + [attempt.ended for attempt in under_way]
+            condition = liveness if liveness != "ok" else "paused" if status["paused"] else "running"
+        recorded = [row.finished for row in history.rounds[-1:]] + [a.ended for a in under_way]
         return Snapshot(
             status,
             condition,
             virtual,
             time.time() if status["running"] and not virtual else max(recorded, default=time.time()),
-            past,
+            history,
             under_way,
             [{**dict(row), "settings": msgspec.json.decode(row["settings"])} for row in changes],
             refusals,

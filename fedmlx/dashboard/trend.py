@@ -10,10 +10,10 @@ from msgspec import Struct
 _GAIN, _LOSS = 0.005, 0.05  # the shares of a metric by which it must have moved
 
 
-class Trend(Struct, frozen=True):
+class Trend(Struct, frozen=True, rename={"direction": "verdict"}):
     """`now` and `before` are the metric's medians over the last `window` rounds, and over an earlier such stretch."""
 
-    verdict: Literal["early", "unmeasured", "improving", "flat", "stalled", "worsening", "broken"]
+    direction: Literal["early", "unmeasured", "improving", "flat", "stalled", "worsening", "broken"]
     metric: str | None = None
     latest: float | None = None
     before: float | None = None

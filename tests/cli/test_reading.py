@@ -14,6 +14,7 @@ from fedmlx import FedmlxError, Task, simulate
 from fedmlx.cli import app
 from fedmlx.coordinator import reports
 from fedmlx.coordinator.network import membership
+from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.protocol.invites import Invite, invite_id
 from tests.support import linear
 from tests.support.rig import query, rig, virtual
@@ -85,6 +86,37 @@ def test_status_shows_a_pause_a_resting_client_and_the_privacy_spent(fedmlx, mon
     shown = fedmlx("status")
     assert shown.startswith("round 12 of 12, paused\n") and "resting: on battery" in shown
     assert "epsilon 1.25 of 8 spent at delta 1e-05" in shown and "added by each client" in shown
+
+
+def test_causes_come_as_a_code_with_values_or_as_null(fedmlx, state):
+    def causes(command):
+        report = json.loads(fedmlx(command, "--json"))
+        return [(client["resting_cause"], client["notice_cause"]) for client in report["clients"]]
+
+    def waiting():
+        report = json.loads(fedmlx("status", "--json"))
+        return report["waiting_for"], report["waiting_cause"]
+
+    assert waiting() == (None, None)
+    short, vanished = (
+        {"code": "too_few_clients", "values": {"short": 1, "online": 1}},
+        {"code": "vanished", "values": {"round": 3}},
+    )
+    seen = {"online": True, "last_seen": 1, "activity": "resting", "resting": "on battery", "progress": {}}
+    clients = {"1-2": seen | {"resting_cause": {"code": "battery"}, "notice_cause": vanished}, "病院": seen}
+    live = {"finished": False, "waiting_for": "1 more client", "waiting_cause": short, "clients": clients}
+    (state / "status.json").write_text(json.dumps(live))
+    with StateFolder(state).held():
+        assert waiting() == ("1 more client", short)
+        assert causes("status") == causes("clients") == [({"code": "battery", "values": {}}, vanished), (None, None)]
+    assert waiting() == ("the coordinator to start", {"code": "not_running", "values": {}})
+    assert causes("status") == [(None, vanished), (None, None)]
+
+    query(state, """INSERT INTO refusals VALUES ('', 'coded', 1, 2, '{"code":"bad"}'), ('1-2', 'words', 5, 1, NULL)""")
+    assert json.loads(fedmlx("status", "--json"))["refusals"] == [
+        {"client": None, "reason": "coded", "count": 1, "last": 2, "cause": {"code": "bad", "values": {}}},
+        {"client": "1-2", "reason": "words", "count": 5, "last": 1, "cause": None},
+    ]
 
 
 def test_clients_gives_contributions_since_any_rollback_and_recent_norms(fedmlx, state):

@@ -17,7 +17,7 @@ from tests.support.processes import ROOT, program
 
 START = """
 import logging, os, sys, threading, warnings
-from fedmlx.cli import process
+from fedmlx.cli import logs, process
 log = logging.getLogger("fedmlx.test")
 """
 # Two rounds of ten, then a quarter of the training for the next, with a clock that gives each step a minute.
@@ -27,7 +27,7 @@ now = 0
 rich.console.monotonic = lambda: now
 if sys.argv[1] == "front":
     fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-process.log_to_stderr()
+logs.to_stderr()
 for number in (4, 5):
     now += 60
     log.info("committed", extra={{"facts": {{"event": "round", "round": number, "total": 10}}}})
@@ -75,7 +75,7 @@ def test_a_background_job_and_a_dumb_terminal_get_lines_alone(place, terminal):
 
 def test_everything_on_stderr_is_one_json_object_a_line():
     script = f"""{START}
-process.log_to_stderr("json")
+logs.to_stderr("json")
 log.debug("hidden")
 log.info("a\\nb\\u2028\\udc80", extra={{"facts": {{"event": "round", "metrics": {{"loss": float("nan")}}}}}})
 logging.getLogger("library").info("hidden")

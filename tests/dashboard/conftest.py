@@ -59,10 +59,11 @@ def alive(state):
     """Holds the folder as a real coordinator does. `alive(name=...)` writes its status; clients are idle by default."""
     folder = StateFolder(state)
 
-    def write(waiting_for="updates from a", paused=False, **clients):
+    def write(waiting_for="updates from a", code="awaiting_updates", paused=False, **clients):
         idle = {"online": True, "last_seen": 1.0, "activity": "idle", "resting": None, "progress": {}}
         seen = {name: idle | clients.get(name, {}) for name in "abc"}
         live = {"finished": False, "paused": paused, "waiting_for": waiting_for, "clients": seen}
+        live |= {"waiting_cause": {"code": code}} if code else {}
         folder.write(folder.status, json.dumps(live).encode())
 
     shutil.rmtree(state / "simulated")

@@ -93,11 +93,11 @@ def test_work_that_takes_far_longer_than_usual_is_named_unless_its_client_is_res
     ("status", "title", "lines"),
     [
         (
-            {"waiting_for": "1 more client (1 online; 0 updates held)"},
+            {"waiting_for": "1 more client (1 online; 0 updates held)", "code": "too_few_clients"},
             "Bring clients online",
             ["fedmlx invite 'my run'"],
         ),
-        ({"waiting_for": "the broker"}, "Check the broker", []),
+        ({"waiting_for": "the broker", "code": "no_broker"}, "Check the broker", []),
         ({"paused": True}, "Resume when you are ready", ["fedmlx resume 'my run'"]),
     ],
 )
@@ -106,6 +106,40 @@ def test_a_run_that_stands_still_says_why(state, url, alive, status, title, line
     alive(**status)
     page = content(url)
     assert (page["steps"][0]["title"], commands(page)) == (title, lines)
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "title"),
+    [("3rd-floor to reconnect", "reconnecting", "Nothing"), ("other words", "no_broker", "Check the broker")],
+)
+def test_advice_follows_the_code_and_not_the_words(state, url, alive, words, code, title):
+    pace(state, a=10, b=11, c=12)
+    alive(words, code)
+    assert content(url)["steps"][0]["title"] == title
+
+
+def test_a_coordinator_that_gives_no_code_is_short_of_clients_while_nobody_is_at_work(state, url, alive):
+    pace(state, a=10, b=11, c=12)
+    alive("1 more client (1 online; 0 updates held)", code=None)
+    page = content(url)
+    assert page["holdup"]["detail"] == "Waiting for 1 more client (1 online; 0 updates held)."
+    assert page["steps"][0]["title"] == "Bring clients online"
+    assign(state, "a", 1)
+    assert content(url)["steps"][0]["title"] == "Nothing"
+
+
+@pytest.mark.parametrize(
+    ("verdict", "reason", "cause", "missed"),
+    [
+        ("not_needed", "other words", """'{"code":"rolled_back"}'""", 0),
+        ("not_needed", "rolled back", "NULL", 1),
+        ("refused", "rolled back", """'{"code":"rolled_back"}'""", 1),
+    ],
+)
+def test_only_work_that_a_rollback_ended_is_not_counted_as_missed(state, url, verdict, reason, cause, missed):
+    assign(state, "b", 3, f"'{verdict}'", reason)
+    query(state, f"UPDATE assignments SET round = 6, version = 6, cause = {cause} WHERE token = 'b'")
+    assert [client["missed"] for client in content(url)["clients"]] == [0, missed, 0]
 
 
 def test_a_stuck_coordinator_and_a_stopped_one_come_before_all_else(state, url, alive):

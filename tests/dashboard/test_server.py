@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from fedmlx.cli.options import with_store
 from fedmlx.coordinator.storage import versions
 from fedmlx.coordinator.storage.folder import StateFolder
-from fedmlx.dashboard.access import open_door
+from fedmlx.dashboard.access import listen
 from fedmlx.errors import FedmlxError
 from tests.dashboard.viewing import content, get, serving
 from tests.support import linear
@@ -47,7 +47,7 @@ def test_a_page_is_sent_only_what_is_new_and_still_agrees_with_the_history_after
     held = agrees(held, page := content(url, f"seen={page['cursor']}"), history)
     assert [row["round"] for row in page["rounds"]] == [6, 7, 8]  # round 6 has been validated anew
 
-    with_store(StateFolder(state), lambda store: versions.rollback(store, 6))
+    with_store(state.parent, state, lambda store: versions.rollback(store, 6))
     held = agrees(held, page := content(url, f"seen={page['cursor']}"), history[:6])
     redone = simulate(state, 7, client={"learning_rate": 0.01}).history
     assert redone[6]["metrics"] != history[6]["metrics"]
@@ -181,7 +181,7 @@ def test_a_bad_address_or_token_is_refused_with_the_remedy(tmp_path, address, to
     if token is not None:
         (tmp_path / "token").write_text(token)
     with pytest.raises(FedmlxError, match=message):
-        open_door(address, None if token is None else tmp_path / "token", "--listen", "--token-file")
+        listen(address, None if token is None else tmp_path / "token", "--listen", "--token-file")
 
 
 def test_a_port_in_use_stops_the_coordinator_before_the_run_starts(processes, tmp_path):

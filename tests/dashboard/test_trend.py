@@ -5,8 +5,8 @@ import pytest
 from fedmlx.dashboard.trend import trend
 
 
-def verdict(values, metric="loss", highest=False):
-    return trend([{metric: value} for value in values], metric, highest).verdict
+def direction(values, metric="loss", highest=False):
+    return trend([{metric: value} for value in values], metric, highest).direction
 
 
 @pytest.mark.parametrize(
@@ -26,20 +26,20 @@ def verdict(values, metric="loss", highest=False):
     ],
 )
 def test_a_loss_is_judged_by_its_shape(values, expected):
-    assert verdict(values) == expected
+    assert direction(values) == expected
 
 
 def test_a_metric_of_which_more_is_better_improves_as_it_rises():
-    assert verdict([n / 20 for n in range(20)], "accuracy", highest=True) == "improving"
+    assert direction([n / 20 for n in range(20)], "accuracy", highest=True) == "improving"
 
 
 def test_noise_alone_is_seldom_taken_for_a_trend():
     rng = random.Random(0)
-    verdicts = [verdict([rng.gauss(1, 0.1) for _ in range(100)]) for _ in range(200)]
-    assert verdicts.count("flat") + verdicts.count("stalled") > 180
+    directions = [direction([rng.gauss(1, 0.1) for _ in range(100)]) for _ in range(200)]
+    assert directions.count("flat") + directions.count("stalled") > 180
 
 
 def test_the_training_loss_stands_in_for_a_metric_that_is_not_measured():
     found = trend([{}, *({"train_loss": 1 / n} for n in range(1, 9))], "val_loss", False)
-    assert (found.metric, found.verdict) == ("train_loss", "improving")
-    assert trend([{"epsilon": n} for n in range(9)], "val_loss", False).verdict == "unmeasured"
+    assert (found.metric, found.direction) == ("train_loss", "improving")
+    assert trend([{"epsilon": n} for n in range(9)], "val_loss", False).direction == "unmeasured"

@@ -28,6 +28,6 @@ def content(url, query=""):
 
 @contextmanager
 def serving(state, token_file=None):
-    door = access.open_door("127.0.0.1:0", token_file, "--listen", "--token-file")
-    with server.beside(state, door, advice.Commands(Path("my run"))):
-        yield door.url
+    endpoint = access.listen("127.0.0.1:0", token_file, "--listen", "--token-file")
+    with server.in_thread(state, endpoint, advice.Commands(Path("my run"))):
+        yield endpoint.url

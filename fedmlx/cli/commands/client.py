@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedmlx.cli import invite_file as saved_invite
-from fedmlx.cli import process
+from fedmlx.cli import logs, process
 from fedmlx.cli.options import CertFile, KeyFile, LogFormat, ProxyUrl
 from fedmlx.client import service
 from fedmlx.client.home import Home
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# Every other option is passed on as the Agent's argument of the same name.
+_NOT_FOR_THE_AGENT = {"task", "data", "invite", "invite_file", "install_service", "remove_service", "log_format"}
 # Every other option goes into a service's command. The invite goes into the home, which the service names itself.
 # The proxy goes into its environment, where `ps` does not show a password.
 _NOT_FOR_A_SERVICE = {"invite", "invite_file", "home", "proxy", "install_service"}
@@ -71,7 +73,7 @@ def client(
     log_format: LogFormat = "text",
 ) -> None:
     """Run an agent: train on this machine's data, which never leaves it."""
-    process.log_to_stderr(log_format)
+    logs.to_stderr(log_format)
     if install_service and remove_service:
         context.fail("Give --install-service or --remove-service, not both.")
     if invite_file is not None:
@@ -89,24 +91,8 @@ def client(
         source = lookup(task, Path())
         from fedmlx.client.agent import Agent
 
-        agent = Agent(
-            source,
-            data,
-            invite=invite,
-            name=name,
-            home=home,
-            output=output,
-            stay=stay,
-            mains_only=mains_only,
-            hours=hours,
-            max_memory=max_memory,
-            noise_multiplier=noise_multiplier,
-            clip_norm=clip_norm,
-            max_updates=max_updates,
-            cert_file=cert_file,
-            key_file=key_file,
-            proxy=proxy,
-        )
+        options = {key: value for key, value in context.params.items() if key not in _NOT_FOR_THE_AGENT}
+        agent = Agent(source, data, invite=invite, **options)
         if install_service:
             _install(agent, data, given_options(context), proxy)
         else:
@@ -116,11 +102,11 @@ def client(
 def _install(agent: "Agent", data: Path, options: list[str], proxy: str | None) -> None:
     from fedmlx.client.agent import rehearse
 
-    home, card = process.run(rehearse(agent))
+    home, member = process.run(rehearse(agent))
     if not data.exists():  # which is a mistake, unless the task's own loader gives the path another meaning
         log.warning("there is no data at %s; unless the task expects that, install again with another --data", data)
-    label, system = service.install(home, card, options, proxy), supervisors.supervisor()
-    print(f"{card.name} now runs in the background, and at every login, from {system.files(label)[0]}")
+    label, system = service.install(home, member, options, proxy), supervisors.supervisor()
+    print(f"{member.name} now runs in the background, and at every login, from {system.files(label)[0]}")
     print(f"  its log:    {system.follow(label)}")
     print(f"  to remove:  fedmlx client --remove-service --home {shlex.quote(str(home.path.resolve()))}")
 

@@ -1,5 +1,6 @@
-"""The commands that steer a run: `pause`, `resume`, `stop` and `set`."""
+"""The commands that steer a run: `pause`, `resume`, `stop`, `set` and `rollback`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -8,15 +9,14 @@ import typer
 from fedmlx.cli.options import Folder, State, state_of, with_store
 from fedmlx.config.parsing import assigned
 from fedmlx.coordinator import control
+from fedmlx.coordinator.storage import versions
 from fedmlx.coordinator.storage.folder import StateFolder
 
 
-def _request(
-    folder: Path, state: Path | None, kind: control.Kind, effect: str, assignments: list[str] | None = None
-) -> None:
-    place, settings = StateFolder.existing(state_of(folder, state)), assigned(assignments or (), "")
-    with_store(place, lambda store: control.request(store, kind, settings))
-    print(effect + ("" if place.in_use else " No coordinator is running, so this waits for `fedmlx coordinator`."))
+def _request(folder: Path, state: Path | None, kind: control.Kind, effect: str, settings: Sequence[str] = ()) -> None:
+    with_store(folder, state, lambda store: control.request(store, kind, assigned(settings, "")))
+    running = StateFolder(state_of(folder, state)).in_use
+    print(effect + ("" if running else " No coordinator is running, so this waits for `fedmlx coordinator`."))
 
 
 def pause(folder: Folder, state: State = None) -> None:
@@ -36,10 +36,22 @@ def stop(folder: Folder, state: State = None) -> None:
 
 def set(
     folder: Folder,
-    assignments: Annotated[
+    settings: Annotated[
         list[str], typer.Argument(metavar="SECTION.KEY=VALUE...", help="As in rounds.total=50.", show_default=False)
     ],
     state: State = None,
 ) -> None:
     """Change learning rates, round settings or the total, from the next round on."""
-    _request(folder, state, "set", "That holds from the next round on.", assignments)
+    _request(folder, state, "set", "That holds from the next round on.", settings)
+
+
+def rollback(
+    folder: Folder,
+    number: Annotated[
+        int, typer.Option("--round", metavar="N", help="A kept round; 0 is the start.", show_default=False)
+    ],
+    state: State = None,
+) -> None:
+    """Go back to a kept round, with its optimizer state. Stop the coordinator first."""
+    with_store(folder, state, lambda store: versions.rollback(store, number))
+    print(f"The run is back at round {number}; `fedmlx coordinator` goes on from there.")

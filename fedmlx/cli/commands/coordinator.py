@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from fedmlx.cli import process
+from fedmlx.cli import logs, process
 from fedmlx.cli.commands.dashboard import TokenFile
-from fedmlx.cli.options import Folder, LogFormat, Overrides, State, federation, state_of
+from fedmlx.cli.options import Folder, LogFormat, Overrides, State, state_of, task_and_config
 from fedmlx.concurrency import serve
 from fedmlx.errors import FedmlxError
 
@@ -25,8 +25,8 @@ def coordinator(
     log_format: LogFormat = "text",
 ) -> None:
     """Run the coordinator. The same command resumes the run after any stop."""
-    process.log_to_stderr(log_format)
-    task, settings = federation(folder, overrides)
+    logs.to_stderr(log_format)
+    task, settings = task_and_config(folder, overrides)
     place = state_of(folder, state)
     from fedmlx.coordinator.api import Coordinator
 
@@ -34,9 +34,9 @@ def coordinator(
         if dashboard is not None:
             from fedmlx.dashboard import access, advice, server
 
-            door = access.open_door(dashboard, dashboard_token_file, "--dashboard", "--dashboard-token-file")
-            stack.enter_context(server.beside(place, door, advice.Commands(folder, state)))
-            logging.getLogger(__name__).info("the dashboard is at %s", door.url)
+            endpoint = access.listen(dashboard, dashboard_token_file, "--dashboard", "--dashboard-token-file")
+            stack.enter_context(server.in_thread(place, endpoint, advice.Commands(folder, state)))
+            logging.getLogger(__name__).info("the dashboard is at %s", endpoint.url)
         elif dashboard_token_file:
             raise FedmlxError("--dashboard-token-file has no dashboard to guard; add --dashboard HOST:PORT")
         process.run(serve(Coordinator(task, settings, state=place, stay=stay)), daemon=True)

@@ -6,7 +6,7 @@ from typing import Annotated, TypeAlias
 
 import typer
 
-from fedmlx.cli import process
+from fedmlx.cli import logs, process
 from fedmlx.cli.options import Folder, state_of
 from fedmlx.coordinator.storage.folder import StateFolder
 
@@ -25,13 +25,13 @@ def dashboard(
     ] = None,
 ) -> None:
     """Show a run in the browser: live, finished or simulated. Prints the address."""
-    process.log_to_stderr()
+    logs.to_stderr()
     if state is None and not StateFolder(state_of(folder, None)).database.exists():
         state = max((database.parent for database in folder.glob("simulations/*/fedmlx.db")), default=None)
     place = StateFolder.existing(state_of(folder, state)).path
     from fedmlx.dashboard import access, advice, server
 
-    door = access.open_door(listen, token_file, "--listen", "--token-file")
+    endpoint = access.listen(listen, token_file, "--listen", "--token-file")
     logging.getLogger(__name__).info("showing %s until Ctrl-C", place)
-    print(door.url, flush=True)
-    process.run(server.serve(place, door, advice.Commands(folder, state)), daemon=True)
+    print(endpoint.url, flush=True)
+    process.run(server.serve(place, endpoint, advice.Commands(folder, state)), daemon=True)

@@ -5,8 +5,6 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any
 
@@ -62,44 +60,31 @@ async def _federated(folder: Path) -> list[dict[str, Any]]:
         listen = f"127.0.0.1:{probe.getsockname()[1]}"
     overrides = [f"broker.listen={listen}", f"rounds.total={_ROUNDS}", f"rounds.start_with={len(_CLIENTS)}"]
     state = StateFolder(folder / "state").create()
-    async with open_store(state) as store, AsyncExitStack() as stack:
+    async with open_store(state) as store:
         access = membership.broker_access(config.load(folder, overrides).broker, state)
         invite = (await membership.invite(store, access, len(_CLIENTS), 600)).encode()
-        commands = {"coordinator": ["coordinator", ".", *(f"--set={override}" for override in overrides)]} | {
-            name: [
-                "client",
-                f"--invite={invite}",
-                "--task=task:task",
-                f"--data=data/{name}.npz",
-                f"--name={name}",
-                f"--home=home-{name}",
-            ]
-            for name in _CLIENTS
-        }
-        children = {
-            name: await stack.enter_async_context(_child(folder, name, words)) for name, words in commands.items()
-        }
-
-        async def succeed(name: str) -> None:
-            if await children[name].wait():
-                raise FedmlxError(
-                    f"the demo's process {name!r} failed:\n{(folder / f'{name}.log').read_text()[-2000:]}"
-                )
-
-        progress = asyncio.create_task(_show_progress(store))
-        stack.push_async_callback(stop, progress)
-        await asyncio.gather(progress, *map(succeed, children))
+        flags = [f"--set={override}" for override in overrides]
+        parts = [_show_progress(store), _run(folder, "coordinator", "coordinator", ".", *flags)]
+        for name in _CLIENTS:
+            own = [f"--data=data/{name}.npz", f"--name={name}", f"--home=home-{name}"]
+            parts.append(_run(folder, name, "client", f"--invite={invite}", "--task=task:task", *own))
+        tasks = [asyncio.create_task(part) for part in parts]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            await stop(*tasks)
         return await reports.history(store)
 
 
-@asynccontextmanager
-async def _child(folder: Path, name: str, words: list[str]) -> AsyncIterator[asyncio.subprocess.Process]:
-    with (folder / f"{name}.log").open("wb") as log:
+async def _run(folder: Path, name: str, *words: str) -> None:
+    """Run a `fedmlx` command to its end. If this is cancelled, the process is killed."""
+    with (log := folder / f"{name}.log").open("wb") as output:
         child = await asyncio.create_subprocess_exec(
-            sys.executable, "-m", "fedmlx", *words, cwd=folder, stdout=log, stderr=log
+            sys.executable, "-m", "fedmlx", *words, cwd=folder, stdout=output, stderr=output
         )
     try:
-        yield child
+        if await child.wait():
+            raise FedmlxError(f"the demo's process {name!r} failed:\n{log.read_text()[-2000:]}")
     finally:
         if child.returncode is None:
             child.kill()

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from fedmlx.cli import process
+from fedmlx.cli import logs, process
 from fedmlx.cli.options import CertFile, KeyFile, ProxyUrl
 from fedmlx.concurrency import race, within
 from fedmlx.errors import FedmlxError
@@ -33,7 +33,7 @@ def doctor(
     proxy: ProxyUrl = None,
 ) -> None:
     """Check the device, the BLAS, the step rate and, with an invite, the broker."""
-    process.log_to_stderr()
+    logs.to_stderr()
     process.run(_examine(None if invite is None else Invite.decode(invite), Route.checked(cert_file, key_file, proxy)))
 
 

@@ -1,17 +1,20 @@
-"""The commands that read a run, going on or not: `status`, `history`, `clients`, `parameters` and `export`."""
+"""The commands that read a run, going on or not: `status`, `history`, `clients`, `parameters`, `export`, `audit`."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from fedmlx.cli.options import Folder, Json, Round, State, round_of, state_of, with_store
 from fedmlx.cli.printing import print_csv, print_json, print_table, size, when
 from fedmlx.coordinator import reports
-from fedmlx.coordinator.storage.folder import StateFolder
-from fedmlx.errors import FedmlxError
+from fedmlx.errors import FedmlxError, listing
 from fedmlx.text import figure, figures, printable
+
+if TYPE_CHECKING:
+    from fedmlx.coordinator.reports.audit import Report
 
 
 def _state(client: dict[str, Any]) -> str:
@@ -22,7 +25,14 @@ def _state(client: dict[str, Any]) -> str:
     return f"{client['activity']}  {figures(client['progress'])}".strip()
 
 
-def _print_notices(members: list[dict[str, Any]]) -> None:
+def _print_clients(members: list[dict[str, Any]], details: Sequence[str] = ()) -> None:
+    """With a column for each key in `details`, and below the table what is amiss with any client."""
+    heading = ["client", "state", "last seen", *(key.replace("_", " ") for key in details), "hardware"]
+    rows = [
+        [row["name"], _state(row), when(row["last_seen"]), *(row[key] for key in details), row["hardware"]]
+        for row in members
+    ]
+    print_table([heading, *rows] if rows else [["No client has joined."]])
     if lines := [f"{row['name']}: {row['notice']}" for row in members if row["notice"] and not row["revoked"]]:
         print("", *(printable(line, 600) for line in lines), sep="\n")
 
@@ -38,7 +48,7 @@ def _privacy(privacy: dict[str, Any]) -> str:
 
 def status(folder: Folder, json: Json = False, state: State = None) -> None:
     """Show where the run stands, who is online, and what it waits for."""
-    report = with_store(StateFolder.existing(state_of(folder, state)), reports.status)
+    report = with_store(folder, state, reports.status)
     if json:
         return print_json(report)
     condition = "finished" if report["finished"] else "running" if report["running"] else "stopped"
@@ -53,9 +63,7 @@ def status(folder: Folder, json: Json = False, state: State = None) -> None:
         print(f"waiting for {printable(report['waiting_for'])}")
     if members := report["clients"]:
         print()
-        rows = [[row["name"], _state(row), when(row["last_seen"]), row["hardware"]] for row in members]
-        print_table([["client", "state", "last seen", "hardware"], *rows])
-        _print_notices(members)
+        _print_clients(members)
     if refusals := report["refusals"]:
         print()
         rows = [[row["client"] or "(a stranger)", row["count"], when(row["last"]), row["reason"]] for row in refusals]
@@ -72,75 +80,55 @@ def history(
     """Show one row for each round."""
     if json and csv:
         raise FedmlxError("--json and --csv each choose the format; give one of them")
-    rounds = with_store(StateFolder.existing(state_of(folder, state)), reports.history)
+    rounds = with_store(folder, state, reports.history)
     if json:
         return print_json(rounds)
     names = list(dict.fromkeys(name for row in rounds for name in row["metrics"]))
-    return _history_csv(rounds, names) if csv else _history_table(rounds, names[:12])
+    return (_history_csv if csv else _history_table)([_summed_up(row) for row in rounds], names)
 
 
-def _examples(row: dict[str, Any]) -> float | None:
-    """None where privacy withholds the counts."""
-    counts = [client["examples"] for client in row["clients"]]
-    return None if None in counts else sum(counts)
+def _summed_up(row: dict[str, Any]) -> dict[str, Any]:
+    """A round with its clients counted and named. Its examples are None where privacy withholds the counts."""
+    names, counts = ([client[key] for client in row["clients"]] for key in ("name", "examples"))
+    return row | {"clients": len(names), "examples": None if None in counts else sum(counts), "names": ", ".join(names)}
 
 
 def _history_table(rounds: list[dict[str, Any]], names: list[str]) -> None:
+    shown = names[:12]
     rows = [
         [
             row["round"],
-            len(row["clients"]),
-            figure(_examples(row)),
+            row["clients"],
+            figure(row["examples"]),
             f"{row['finished'] - row['started']:.2f}",
             size(row["bytes_up"]),
             size(row["bytes_down"]),
-            *(figure(row["metrics"].get(name)) for name in names),
+            *(figure(row["metrics"].get(name)) for name in shown),
         ]
         for row in rounds
     ]
-    print_table([["round", "clients", "examples", "seconds", "up", "down", *names], *rows])
+    print_table([["round", "clients", "examples", "seconds", "up", "down", *shown], *rows])
 
 
 def _history_csv(rounds: list[dict[str, Any]], names: list[str]) -> None:
-    copied = ["round", "started", "finished", "bytes_up", "bytes_down"]
-    fixed = [*copied, "clients", "examples", "names"]
-    rows = [
-        [
-            *(row[key] for key in copied),
-            len(row["clients"]),
-            _examples(row),
-            ", ".join(client["name"] for client in row["clients"]),
-            *map(row["metrics"].get, names),
-        ]
-        for row in rounds
-    ]
+    fixed = ["round", "started", "finished", "bytes_up", "bytes_down", "clients", "examples", "names"]
+    rows = [[*map(row.get, fixed), *map(row["metrics"].get, names)] for row in rounds]
     print_csv([[*fixed, *(f"metrics.{name}" if name in fixed else name for name in names)], *rows])
 
 
 def clients(folder: Folder, json: Json = False, state: State = None) -> None:
     """List the clients, with what each has contributed, and the invites that are open."""
-    from fedmlx.coordinator.reports.clients import roster
+    from fedmlx.coordinator.reports.clients import clients_and_invites
 
-    report = with_store(StateFolder.existing(state_of(folder, state)), roster)
+    report = with_store(folder, state, clients_and_invites)
     if json:
         return print_json(report)
     members, invites = report["clients"], report["invites"]
     keys = ["updates", "examples", "last_round"]
     keys += [key for key in ("norm", "angle") if any(row[key] is not None for row in members)]
-    heading = ["client", "state", "last seen", *(key.replace("_", " ") for key in keys), "version", "hardware"]
-    rows = [
-        [
-            row["name"],
-            _state(row),
-            when(row["last_seen"]),
-            *(figure(row[key]) for key in keys),
-            row["version"] or "not given",
-            row["hardware"],
-        ]
-        for row in members
-    ]
-    print_table([heading, *rows] if rows else [["No client has joined."]])
-    _print_notices(members)
+    for row in members:
+        row.update({key: figure(row[key]) for key in keys}, version=row["version"] or "not given")
+    _print_clients(members, [*keys, "version"])
     print()
     rows = [[row["id"], row["uses_left"], when(row["expires"])] for row in invites]
     return print_table([["invite", "uses left", "expires"], *rows] if rows else [["No invite is open."]])
@@ -190,8 +178,44 @@ def export(
     """Write the model of a kept round."""
     from fedmlx import config
 
-    settings, place, chosen = config.load(folder), StateFolder.existing(state_of(folder, state)), round_of(number)
+    settings, chosen = config.load(folder), round_of(number)
     from fedmlx.coordinator.reports import export
 
-    written = with_store(place, lambda store: export.write(store, settings, folder, out, chosen, data))
+    written = with_store(folder, state, lambda store: export.write(store, settings, folder, out, chosen, data))
     print(f"Wrote round {written} to {out}")
+
+
+def audit(
+    folder: Folder,
+    head: Annotated[
+        str | None, typer.Option("--head", metavar="HEAD", help="From an earlier audit. The chain must still hold it.")
+    ] = None,
+    json: Json = False,
+    state: State = None,
+) -> None:
+    """Check every stored signature and digest, list who contributed to which version, and print the chain's head."""
+    from fedmlx.coordinator.reports.audit import examine
+
+    report = with_store(folder, state, lambda store: examine(store, head))
+    (print_json if json else _print_audit)(report)
+    if report.problems:
+        rounds = sorted({problem.round for problem in report.problems if problem.round is not None})
+        where = f" at round {listing(map(str, rounds), 10)}" if rounds else ""
+        raise FedmlxError(
+            f"the audit failed{where}: {report.problems[0].problem}. Restore the state folder from a backup"
+        )
+
+
+def _print_audit(report: "Report") -> None:
+    rows = [
+        [entry.version, entry.round, entry.kind + " (rolled back)" * entry.abandoned, ", ".join(entry.clients)]
+        for entry in report.versions
+    ]
+    print_table([["version", "round", "kind", "clients"], *rows])
+    print()
+    if problems := [["-" if each.round is None else each.round, each.problem] for each in report.problems]:
+        print_table([["round", "problem"], *problems])
+    else:
+        counts = f"versions {len(report.versions)}, signed updates {report.updates}, checkpoints {report.checkpoints}"
+        replaced = [["new keys", ", ".join(report.replaced)]] if report.replaced else []
+        print_table([["intact", counts], *replaced, ["federation", report.federation], ["head", report.head]])

@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from fedmlx import files
-from fedmlx.cli import process
-from fedmlx.cli.options import Folder, LogFormat, Overrides, federation
+from fedmlx.cli import logs, process
+from fedmlx.cli.options import Folder, LogFormat, Overrides, task_and_config
 
 
 def simulate(
@@ -24,8 +24,8 @@ def simulate(
     log_format: LogFormat = "text",
 ) -> None:
     """Run the whole federation with no broker. Prints its state folder."""
-    process.log_to_stderr(log_format, "fedmlx.client", "fedmlx.coordinator.network.gateway")
-    task, settings = federation(folder, overrides)
+    logs.to_stderr(log_format, "fedmlx.client", "fedmlx.coordinator.network.gateway")
+    task, settings = task_and_config(folder, overrides)
     import cloudpickle
 
     from fedmlx.simulation import executors

@@ -3,10 +3,8 @@
 import asyncio
 import math
 import re
-import sqlite3
 import struct
 from collections import defaultdict
-from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,9 +13,8 @@ from msgspec import Struct
 
 from fedmlx import files
 from fedmlx.coordinator.network import membership
-from fedmlx.coordinator.storage import versions
-from fedmlx.coordinator.storage.schema import MIGRATIONS
-from fedmlx.coordinator.storage.store import Store, Transaction, to_json
+from fedmlx.coordinator.storage import audit_queries, versions
+from fedmlx.coordinator.storage.store import Row, Store, Transaction, to_json
 from fedmlx.coordinator.storage.versions import Contribution, Record, sha256
 from fedmlx.errors import FedmlxError
 from fedmlx.learning.pooling import pooled
@@ -26,10 +23,6 @@ from fedmlx.protocol.keys import PublicKeys
 from fedmlx.protocol.messages import Update
 
 _COLUMNS = ("parent", "kind", "round", "checkpoint", "started", "finished", "bytes_up", "bytes_down")
-_WORK = (
-    "SELECT a.*, began, offered, received, examples, metrics, signed, keys "
-    "FROM assignments a LEFT JOIN updates USING (token) LEFT JOIN clients ON name = client"
-)
 
 
 class Problem(Struct, frozen=True):
@@ -37,7 +30,7 @@ class Problem(Struct, frozen=True):
     problem: str
 
 
-class Entry(Struct):
+class VersionEntry(Struct):
     version: int
     round: int
     kind: str
@@ -51,7 +44,7 @@ class Report(Struct):
     updates: int = 0
     checkpoints: int = 0
     replaced: list[str] = []  # the clients whose name has passed to new keys
-    versions: list[Entry] = []
+    versions: list[VersionEntry] = []
     problems: list[Problem] = []
 
 
@@ -71,7 +64,7 @@ async def examine(store: Store, head: str | None = None) -> Report:
         if await audit.database(db):
             await audit.former_keys(db)
             await audit.chain(db, head)
-            await audit.leftovers(db)
+            await audit.outside_the_chain(db)
             await audit.checkpoints(db)
             await audit.facts(db)
     await audit.files()
@@ -99,14 +92,10 @@ class _Audit:
 
     async def database(self, db: Transaction) -> bool:
         """A redefined table or a doctored index could show the audit one thing, and `history` another."""
-        definitions = "SELECT name, sql FROM sqlite_master"
-        with closing(sqlite3.connect(":memory:")) as fresh:
-            fresh.executescript("".join(MIGRATIONS[: (await db.run("PRAGMA user_version"))[0][0]]))
-            expected = set(fresh.execute(definitions))
-        for name, _ in sorted(expected - set(map(tuple, await db.run(definitions)))):
+        for name in await audit_queries.redefined(db):
             self._flag(None, f"the database's {name} was redefined or dropped")
-        if (verdict := (await db.run("PRAGMA integrity_check(1)"))[0][0]) != "ok":
-            self._flag(None, f"the database is damaged: {verdict}")
+        if (damage := (await db.run(audit_queries.FIRST_DAMAGE))[0][0]) != "ok":
+            self._flag(None, f"the database is damaged: {damage}")
         return not self.report.problems
 
     async def former_keys(self, db: Transaction) -> None:
@@ -119,9 +108,9 @@ class _Audit:
 
     async def chain(self, db: Transaction, head: str | None) -> None:
         expected, previous, heads, flags = 1, None, set(), {}
-        for (version,) in await db.run("SELECT id FROM versions ORDER BY id"):
-            row = (await db.run("SELECT * FROM versions WHERE id = ?", version))[0]
-            record, before = self._genuine(row), self._records.get(expected - 1)
+        for (version,) in await db.run(audit_queries.VERSION_IDS):
+            row = (await db.run(audit_queries.VERSION, version))[0]
+            record, before = self._verified_record(row), self._records.get(expected - 1)
             if version > expected:
                 span = (
                     f"version {expected} is" if version == expected + 1 else f"versions {expected} to {version - 1} are"
@@ -136,7 +125,7 @@ class _Audit:
             for column in _COLUMNS:
                 if row[column] != getattr(record, column):
                     self._flag(record.round, f"version {version}'s {column} is not what the coordinator signed")
-            await self._contributions(db, record)
+            await self._updates_of(db, record)
             if record.kind == "rollback":
                 self._current = [earlier for earlier in self._current if earlier.round <= record.round]
             self._records[version], flags[version] = record, row["abandoned"]
@@ -149,12 +138,12 @@ class _Audit:
                 what = "was rolled back, but is not marked so" if abandoned else "is wrongly marked as rolled back"
                 self._flag(record.round, f"version {version} {what}")
             clients = sorted(update.client for update in record.updates)
-            self.report.versions.append(Entry(version, record.round, record.kind, abandoned, clients))
+            self.report.versions.append(VersionEntry(version, record.round, record.kind, abandoned, clients))
         if head and head not in heads:
             cause = "its tail was cut or rewritten, or the head is another run's"
             self._flag(int(head.partition(":")[0]), f"the chain does not hold the given head: {cause}")
 
-    def _genuine(self, row: sqlite3.Row) -> Record | None:
+    def _verified_record(self, row: Row) -> Record | None:
         try:
             record = msgspec.json.decode(row["record"], type=Record)
             keys = self._coordinator or PublicKeys(record.coordinator)
@@ -165,15 +154,15 @@ class _Audit:
         self._coordinator, self.report.federation = keys, keys.id.hex()
         return record
 
-    async def _contributions(self, db: Transaction, record: Record) -> None:
-        rows = {row["token"]: row for row in await db.run(f"{_WORK} WHERE committed = ?", record.version)}
+    async def _updates_of(self, db: Transaction, record: Record) -> None:
+        rows = {row["token"]: row for row in await db.run(audit_queries.UPDATES_OF_VERSION, record.version)}
         for signed in record.updates:
             row, whose = rows.pop(signed.token, None), f"the update from {signed.client}"
             if row is None or row["signed"] is None or row["verdict"] != "accepted":
                 self._flag(record.round, f"{whose} is missing from version {record.version}")
             elif (stored := Contribution.of(row)).digest != signed.digest or stored.client != signed.client:
                 self._flag(record.round, f"{whose} is not the one that went into version {record.version}")
-            elif update := self._update(row, record.round):
+            elif update := self._verified_update(row, record.round):
                 if stored != signed:
                     self._flag(record.round, f"the terms of {whose} are not what the coordinator signed")
                 start, report = self._records.get(update.version), (update.validation_examples, update.validation)
@@ -183,7 +172,7 @@ class _Audit:
         for row in rows.values():
             self._flag(record.round, f"an update from {row['client']} was added to version {record.version}")
 
-    def _update(self, row: sqlite3.Row, number: int) -> Update | None:
+    def _verified_update(self, row: Row, number: int) -> Update | None:
         """The update, if its client signed it and the row agrees with it."""
         signed, whose = Signed(row["signed"]), f"the update from {row['client']}"
         try:
@@ -205,27 +194,22 @@ class _Audit:
         self._flag(number, f"{whose} is stored with other values than it signed")
         return None
 
-    async def leftovers(self, db: Transaction) -> None:
+    async def outside_the_chain(self, db: Transaction) -> None:
         """What belongs to no version: updates that are held or were turned down, and the traces of a removal."""
-        for row in await db.run(
-            f"{_WORK} WHERE committed IS NULL AND (signed IS NOT NULL OR verdict = 'accepted') ORDER BY id"
-        ):
+        for row in await db.run(audit_queries.UPDATES_OF_NO_VERSION):
             if row["verdict"] == "accepted":
                 self._flag(row["round"], f"an update from {row['client']} is marked as accepted, but is in no version")
             else:
-                self._update(row, row["round"])
-        for row in await db.run(
-            "SELECT committed, max(round) AS round FROM assignments "
-            "WHERE committed IS NOT NULL AND committed NOT IN (SELECT id FROM versions) GROUP BY committed"
-        ):
+                self._verified_update(row, row["round"])
+        for row in await db.run(audit_queries.MISSING_VERSIONS):
             self._flag(row["round"], f"updates went into version {row['committed']}, which is not there")
-        for row in await db.run("SELECT token FROM updates EXCEPT SELECT token FROM assignments"):
+        for row in await db.run(audit_queries.UPDATES_OF_NO_ASSIGNMENT):
             self._flag(None, f"the update {row['token']} has no assignment")
-        for row in await db.run("SELECT id FROM checkpoints EXCEPT SELECT checkpoint FROM versions"):
+        for row in await db.run(audit_queries.CHECKPOINTS_OF_NO_VERSION):
             self._flag(None, f"checkpoint {row['id']} belongs to no version")
 
     async def checkpoints(self, db: Transaction) -> None:
-        rows = {row["id"]: row for row in await db.run("SELECT * FROM checkpoints")}
+        rows = {row["id"]: row for row in await db.run(audit_queries.CHECKPOINTS)}
         start = [record for record in self._current if record.round == 0]
         never_pruned = {record.checkpoint for record in start[-1:] + self._current[-1:]}
         validated = {checkpoint for record in self._records.values() for checkpoint in record.validated}
@@ -248,7 +232,7 @@ class _Audit:
 
     async def facts(self, db: Transaction) -> None:
         if not self._current:
-            if not self.report.problems and await db.one("SELECT 1 FROM run WHERE key = 'base'"):
+            if not self.report.problems and await db.one(audit_queries.HAS_BEGUN):
                 self._flag(0, "the run has begun, but has no versions")
             return
         last = self._current[-1]
@@ -256,20 +240,20 @@ class _Audit:
             if await versions.fact_digest(db, key) != digest:
                 self._flag(0, f"the run's {key} is not what the coordinator signed")
         for name in last.revoked:
-            if not await db.one("SELECT 1 FROM clients WHERE name = ? AND revoked", name):
+            if not await db.one(audit_queries.IS_REVOKED, name):
                 self._flag(last.round, f"{name} had been revoked, and is no longer marked so")
 
     async def files(self) -> None:
         folder = self._store.folder
-        if self._current and not await asyncio.to_thread(_holds, folder.base, self._current[-1].base):
+        if self._current and not await _has_digest(folder.base, self._current[-1].base):
             self._flag(0, f"{folder.base} is missing or not what was saved")
         for record in self._kept:
             number = record.checkpoint
             digests = {folder.weights(number): record.weights, folder.training(number): record.training}
-            damaged = [path for path, digest in digests.items() if not await asyncio.to_thread(_holds, path, digest)]
+            damaged = [path for path in digests if not await _has_digest(path, digests[path])]
             self.report.checkpoints += not damaged
             async with self._store.reading() as db:  # the daemon marks a checkpoint as pruned before it deletes it
-                pruned = await db.one("SELECT 1 FROM checkpoints WHERE id = ? AND NOT kept", number)
+                pruned = await db.one(audit_queries.IS_PRUNED, number)
             for path in () if pruned else damaged:
                 self._flag(record.round, f"{path} is missing or not what was saved")
 
@@ -280,9 +264,9 @@ def _round_between(before: Record | None, after: Record | None) -> int:
     return min(first, after.round - (after.kind == "train")) if after and after.kind != "rollback" else first
 
 
-def _holds(path: Path, digest: str) -> bool:
+async def _has_digest(path: Path, digest: str) -> bool:
     try:
-        return path.is_file() and files.digest(path) == digest
+        return path.is_file() and await asyncio.to_thread(files.digest, path) == digest
     except OSError:
         return False
 

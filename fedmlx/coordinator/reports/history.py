@@ -1,0 +1,30 @@
+"""What `history` shows: each round, with its clients and its metrics."""
+
+from collections import defaultdict
+from typing import Any
+
+from fedmlx.coordinator.storage.history import UPDATES_BETWEEN, rounds_between
+from fedmlx.coordinator.storage.store import Store
+
+
+async def history(store: Store, only: int | None = None) -> list[dict[str, Any]]:
+    """Every round, or `only` the one that made this version."""
+    span = (only or 0, only or 2**62)
+    async with store.reading() as db:
+        rounds, accepted = await rounds_between(db, *span), await db.run(UPDATES_BETWEEN, *span)
+    updates = defaultdict(list)
+    for update in accepted:
+        updates[update["committed"]].append(update)
+    return [
+        {
+            **{key: getattr(row, key) for key in ("round", "started", "finished", "bytes_up", "bytes_down")},
+            "clients": [
+                {"name": update["client"], "examples": update["examples"], "staleness": row.round - update["round"]}
+                | {"norm": update["norm"], "angle": update["angle"]}
+                for update in updates[row.version]
+            ],
+            "metrics": row.metrics,
+        }
+        for row in rounds
+        if row.kind == "train"
+    ]
