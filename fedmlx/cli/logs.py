@@ -38,15 +38,15 @@ def _printable(message: str) -> str:
     return "\n".join(printable(line, len(line)) for line in message.rstrip().split("\n"))
 
 
-def to_stderr(form: str = "text", *quiet: str) -> None:
+def to_stderr(log_format: str = "text", *quiet: str) -> None:
     """The `quiet` loggers show only warnings."""
     handler: logging.Handler = logging.StreamHandler()
     handler.setLevel(logging.INFO)
-    if form == "text" and sys.stderr.isatty():
+    if log_format == "text" and sys.stderr.isatty():
         from fedmlx.cli.progress_bars import Bars
 
         handler = Bars(logging.DEBUG)  # the bars also follow records that are not shown
-    handler.setFormatter(_Objects() if form == "json" else _Lines())
+    handler.setFormatter(_Objects() if log_format == "json" else _Lines())
     for logger in map(logging.getLogger, ("fedmlx", "py.warnings")):
         logger.handlers, logger.propagate = [handler], False
         logger.setLevel(handler.level)

@@ -28,12 +28,12 @@ export function showTimeline(run, chosen, choose) {
   wire(round, chosen, open || (!run.running && round >= run.round), choose);
 
   const clients = new Map(run.clients.map((client) => [client.name, client]));
-  const lanes = timeline.attempts.map((attempt) => laneOf(attempt, clients.get(attempt.client), timeline));
+  const lanes = timeline.attempts.map((row) => laneOf(row, clients.get(row.client), timeline));
   lanes.sort((a, b) => b.end - a.end || a.name.localeCompare(b.name));
   const named = lanes.length > NAMED + 4 ? lanes.slice(0, NAMED) : lanes;
   const rest = lanes.slice(named.length);
   const end = Math.max(...lanes.map((lane) => lane.end));
-  const delivered = Math.max(...timeline.attempts.map((attempt) => attempt.received ?? started));
+  const delivered = Math.max(...timeline.attempts.map((row) => row.received ?? started));
   // Where some never delivered, the record does not say when the waiting ended and the aggregating began.
   const own = !open &&
     lanes.length > 0 &&
