@@ -43,7 +43,7 @@ def machine(golden, monkeypatch):
     monkeypatch.chdir(folder)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr("platform.system", lambda: "Linux")
-    monkeypatch.setattr("fedmlx.cli.process.log_to_stderr", lambda form: None)
+    monkeypatch.setattr("fedmlx.cli.logs.to_stderr", lambda form: None)
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     for name in ("XDG_CONFIG_HOME", "FEDMLX_INVITE"):

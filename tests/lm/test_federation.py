@@ -16,7 +16,7 @@ from mlx_lm import fuse, lora
 from safetensors.numpy import load_file
 
 from fedmlx import config, lm
-from fedmlx.cli.commands import federation
+from fedmlx.cli.commands.init import init
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.learning.local import trainer
 from tests.lm import tiny
@@ -165,7 +165,7 @@ async def test_a_run_starts_from_an_adapter_that_mlx_lm_trained(base, tmp_path, 
         mlx_lm_command(monkeypatch, lora, "--model", base, *training)
     finally:
         mx.enable_compile()
-    federation.init(tmp_path / "fleet", template="lora", adapter=Path("adapters"))
+    init(tmp_path / "fleet", template="lora", adapter=Path("adapters"))
     monkeypatch.chdir(tmp_path / "data")
     still = "rounds.total=1", "client.learning_rate=0", "options.freeze_a=true", "options.dtype=stored", UNCOMPILED
     result = await fedmlx.simulate(
@@ -191,7 +191,7 @@ def test_init_refuses_a_wrong_model_or_adapter_and_writes_nothing(tmp_path, monk
     for name in ("adapter_config.json", "adapters.safetensors") if content else ():
         (tmp_path / name).write_text(content)
     with pytest.raises(fedmlx.FedmlxError, match=message):
-        federation.init(tmp_path / "fleet", **{"template": "lora"} | flags)
+        init(tmp_path / "fleet", **{"template": "lora"} | flags)
     assert not (tmp_path / "fleet").exists()
 
 
@@ -228,7 +228,7 @@ async def test_one_short_round_of_the_template_teaches_the_real_model(tmp_path):
         snapshot_download(REAL, allow_patterns=["*.json", "*.txt", "model*.safetensors"])
     except Exception:
         lacking(f"a download of {REAL}")
-    federation.init(tmp_path, template="lora")
+    init(tmp_path, template="lora")
     short = "rounds.total=1", "client.steps=1", "evaluation.validation=0", UNCOMPILED
     short += 'simulation.shards=["data/a", "data/b"]', "rounds.start_with=2"
     run = config.load(tmp_path, short)

@@ -93,9 +93,9 @@ from fedmlx.cli import app
 from fedmlx.dashboard import access, advice, server
 
 async def dashboard(state):
-    door = access.open_door("127.0.0.1:0", None, "", "")
-    with server.beside(Path(state), door, advice.Commands(Path())):
-        async with aiohttp.ClientSession(door.url.rstrip("/")) as http:
+    endpoint = access.listen("127.0.0.1:0", None, "", "")
+    with server.in_thread(Path(state), endpoint, advice.Commands(Path())):
+        async with aiohttp.ClientSession(endpoint.url.rstrip("/")) as http:
             return [(await http.get(path)).status for path in ("/page.json", "/metrics", "/checkpoints/3")]
 
 def read(state):
