@@ -16,9 +16,9 @@ from fedmlx.config import FILE, Config, addresses, parse
 from fedmlx.config.parsing import read, with_functions
 from fedmlx.coordinator import reports
 from fedmlx.coordinator.daemon import open_daemon
-from fedmlx.coordinator.network import brokers, membership
+from fedmlx.coordinator.network import brokers
 from fedmlx.coordinator.run import Result, Run
-from fedmlx.coordinator.storage import stored_settings
+from fedmlx.coordinator.storage import membership, stored_settings
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.coordinator.storage.store import open_store
 from fedmlx.errors import FedmlxError

@@ -20,8 +20,8 @@ from fedmlx.concurrency import race
 from fedmlx.config import Config
 from fedmlx.coordinator.api import ConfigSource, checked, open_run
 from fedmlx.coordinator.daemon import open_daemon
-from fedmlx.coordinator.network import membership
 from fedmlx.coordinator.run import Result, Run
+from fedmlx.coordinator.storage import membership
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.errors import FedmlxError, listing
 from fedmlx.learning.runtime.thread import compute, settle

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from fedmlx import FedmlxError, Task, simulate
 from fedmlx.cli import app
 from fedmlx.coordinator import reports
-from fedmlx.coordinator.network import membership
+from fedmlx.coordinator.storage import membership
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.protocol.invites import Invite, invite_id
 from tests.support import linear

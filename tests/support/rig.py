@@ -18,7 +18,7 @@ from fedmlx.config import parse
 from fedmlx.coordinator import reports
 from fedmlx.coordinator.api import open_run
 from fedmlx.coordinator.daemon import open_daemon
-from fedmlx.coordinator.network import membership
+from fedmlx.coordinator.storage import membership
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.protocol import packets
 from fedmlx.protocol.blobs import Source

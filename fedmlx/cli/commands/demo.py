@@ -13,7 +13,7 @@ from fedmlx.cli import process
 from fedmlx.cli.printing import print_table
 from fedmlx.concurrency import stop
 from fedmlx.coordinator import reports
-from fedmlx.coordinator.network import membership
+from fedmlx.coordinator.storage import membership
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.coordinator.storage.store import Store, open_store
 from fedmlx.errors import FedmlxError

@@ -8,7 +8,7 @@ import typer
 from fedmlx import config
 from fedmlx.cli.options import Folder, Overrides, State, state_of, with_store
 from fedmlx.config import addresses
-from fedmlx.coordinator.network import membership
+from fedmlx.coordinator.storage import membership
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.errors import FedmlxError, listing
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from fedmlx.causes import Cause
-from fedmlx.coordinator.network import membership
 from fedmlx.coordinator.network.refusals import Refusals
+from fedmlx.coordinator.storage import membership
 from fedmlx.coordinator.storage.store import Store
 from fedmlx.protocol import abilities, envelope, packets
 from fedmlx.protocol.envelope import BadPacket, Counters, Header, Signed

@@ -12,8 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from fedmlx import files
-from fedmlx.coordinator.network import membership
-from fedmlx.coordinator.storage import audit_queries, versions
+from fedmlx.coordinator.storage import audit_queries, membership, versions
 from fedmlx.coordinator.storage.store import Row, Store, Transaction, to_json
 from fedmlx.coordinator.storage.versions import Contribution, Record, sha256
 from fedmlx.errors import FedmlxError

@@ -3,8 +3,7 @@
 from typing import Any
 
 from fedmlx.coordinator import reports
-from fedmlx.coordinator.network import membership
-from fedmlx.coordinator.storage import history
+from fedmlx.coordinator.storage import history, membership
 from fedmlx.coordinator.storage.store import Store
 
 _NOTHING = {"updates": 0, "examples": 0, "last_round": None, "norm": None, "angle": None}

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from fedmlx import FedmlxError
 from fedmlx.concurrency import stop
-from fedmlx.coordinator.network import membership
 from fedmlx.coordinator.reports.audit import examine
+from fedmlx.coordinator.storage import membership
 from fedmlx.protocol.invites import BrokerAccess
 from fedmlx.protocol.messages import KINDS, Heartbeat, Hello
 from tests.client.test_agent import killed

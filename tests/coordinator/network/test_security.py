@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from fedmlx import FedmlxError
 from fedmlx.client.session import Session
-from fedmlx.coordinator.network import membership
+from fedmlx.coordinator.storage import membership
 from fedmlx.protocol import abilities, envelope, packets
 from fedmlx.protocol.blobs import Source
 from fedmlx.protocol.keys import Identity, PublicKeys

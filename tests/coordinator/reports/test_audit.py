@@ -11,9 +11,8 @@ from contextlib import closing
 import pytest
 
 from fedmlx import FedmlxError, Task, simulate
-from fedmlx.coordinator.network import membership
 from fedmlx.coordinator.reports.audit import examine
-from fedmlx.coordinator.storage import assignments, versions
+from fedmlx.coordinator.storage import assignments, membership, versions
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.coordinator.storage.store import open_store
 from tests.support import linear

@@ -9,9 +9,8 @@ import pytest
 
 from fedmlx import FedmlxError
 from fedmlx.coordinator import control, reports
-from fedmlx.coordinator.network import membership
 from fedmlx.coordinator.reports import audit
-from fedmlx.coordinator.storage import schema, versions
+from fedmlx.coordinator.storage import membership, schema, versions
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.coordinator.storage.store import open_store
 from fedmlx.protocol.invites import BrokerAccess
