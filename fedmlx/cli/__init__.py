@@ -17,7 +17,7 @@ _COMMANDS = {
     "init": ("init", "Write a federation's folder that runs as it is."),
     "coordinator": ("coordinator", "Run the coordinator, or resume its run."),
     "invite": ("members", "Print an invite, all that a client needs to join."),
-    "client": ("client", "Train on this machine's data, which never leaves it."),
+    "client": ("client", "Train on this machine's data, and send only updates."),
     "simulate": ("simulate", "Run the whole federation with no broker."),
     "status": ("reports", "Show where the run stands, and what it waits for."),
     "history": ("reports", "Show one row for each round."),

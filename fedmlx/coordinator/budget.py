@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from fedmlx.causes import Cause
 from fedmlx.config import Config
-from fedmlx.coordinator.storage import assignments, members
+from fedmlx.coordinator.storage import assignments, logs, membership
 from fedmlx.coordinator.storage.store import Row, Transaction
 from fedmlx.errors import FedmlxError
 from fedmlx.layout import Layout
@@ -47,7 +47,7 @@ async def open_budget(db: Transaction, config: Config, task: Task, layout: Layou
         raise FedmlxError(
             "this would void [privacy]: personal layers remember who was drawn, which sample_rate must hide"
         )
-    budget = await asyncio.to_thread(Budget, config, await members.spending(db))
+    budget = await asyncio.to_thread(Budget, config, await logs.spending(db))
     if not budget.affords(Counter()):
         raise FedmlxError(
             f"one round at privacy.noise_multiplier = {privacy.noise_multiplier} already costs more than "
@@ -98,7 +98,7 @@ class Budget:
         for name in names:
             self._spent[name][self._mechanism] += 1
         await asyncio.to_thread(self._reckon, names)
-        await members.spend(db, names, *self._mechanism)
+        await logs.spend(db, names, *self._mechanism)
         await self.save(db)
 
     async def save(self, db: Transaction) -> None:
@@ -109,6 +109,6 @@ class Budget:
         barred = self.barred
         if not barred or _EVERYONE in barred:
             return bool(barred)
-        able = {row["name"] for row in await members.everyone(db) if not row["revoked"]} - barred
+        able = {row["name"] for row in await membership.clients(db) if not row["revoked"]} - barred
         asked = {row["client"] for row in await assignments.undecided(db) if row["version"] == version}
         return len(able | asked) < fewest

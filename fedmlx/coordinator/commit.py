@@ -10,8 +10,7 @@ from fedmlx.coordinator import blame, planning
 from fedmlx.coordinator.network.fleet import Fleet
 from fedmlx.coordinator.rounds.events import Aborted, Commit, CommitOutcome, Committed, Halted, Refused
 from fedmlx.coordinator.run import Run
-from fedmlx.coordinator.run import resume as resume
-from fedmlx.coordinator.storage import assignments, checkpoints, members, versions
+from fedmlx.coordinator.storage import assignments, checkpoints, membership, versions
 from fedmlx.coordinator.storage.store import Transaction
 from fedmlx.coordinator.user_code import Failed
 from fedmlx.jobs.kind import JobKind
@@ -53,7 +52,7 @@ async def commit(run: Run, fleet: Fleet, effect: Commit) -> CommitOutcome:
 
     # Store, in one transaction.
     async with run.store.writing() as db:
-        revoked = await members.revoked(db)
+        revoked = await membership.revoked(db)
         if void := tuple(Refused(c.token, Cause("revoked", "revoked")) for c in contributions if c.client in revoked):
             await run.reload_checkpoint()
             return Aborted(void)
@@ -93,7 +92,7 @@ async def commit(run: Run, fleet: Fleet, effect: Commit) -> CommitOutcome:
 
 
 async def _combine(run: Run, job: JobKind, contributions: Sequence[Contribution], number: int) -> Combined | None:
-    count, multiplier = await members.count(run.store), run.budget.noise_multiplier if run.budget else 0.0
+    count, multiplier = await membership.count(run.store), run.budget.noise_multiplier if run.budget else 0.0
 
     def combine() -> Combined | None:  # from the checkpoint as it is now, since a failed attempt uses one up
         return job.combine(Round(number, run.model, run.checkpoint, contributions, count, multiplier))

@@ -18,7 +18,7 @@ from fedmlx.coordinator.round_loop import RoundLoop, resume_assignments
 from fedmlx.coordinator.rounds.events import Effect, Event
 from fedmlx.coordinator.rounds.state_machine import Rounds
 from fedmlx.coordinator.run import Run
-from fedmlx.coordinator.storage import members
+from fedmlx.coordinator.storage import membership
 from fedmlx.errors import FedmlxError
 from fedmlx.protocol.invites import BrokerAccess
 from fedmlx.transport.link import Link
@@ -66,7 +66,7 @@ async def open_daemon(
     receiver.requests.window.absent = downloads.scheduler.window.absent = presence.absent
     uploads = Uploads(folder, layout, chunk_size, receiver, queue.put_nowait)
     fleet = Fleet(gateway, downloads, uploads, presence, queue.put_nowait)
-    for client in (clients := await members.everyone(store)):
+    for client in (clients := await membership.clients(store)):
         gateway.enrol(client["name"], client["keys"])
     resumed = await resume_assignments(run, fleet, now() + config.rounds.timeout)
     expected, asked = (

@@ -18,7 +18,7 @@ from fedmlx.coordinator.rounds import events
 from fedmlx.coordinator.rounds.events import Assign, Close, Commit, Effect, Event, Hold, OpenAssignment
 from fedmlx.coordinator.rounds.state_machine import Rounds
 from fedmlx.coordinator.run import Run
-from fedmlx.coordinator.storage import assignments, checkpoints, logs, members, versions
+from fedmlx.coordinator.storage import assignments, checkpoints, logs, membership, versions
 from fedmlx.learning import schedules
 from fedmlx.protocol import abilities
 from fedmlx.protocol.messages import Assignment, Verdict
@@ -122,7 +122,7 @@ class RoundLoop:
                     if run.budget and run.budget.at_client:  # whose update is a release even if it is never used
                         await run.budget.charge(db, [each.client for each in effect.assignments])
                         self._configure()
-            await members.expect(db, {name: name in expected for name in expected ^ self._expected})
+            await membership.expect(db, {name: name in expected for name in expected ^ self._expected})
         self._expected = expected
         fleet.stirred.set()
         for effect in effects:

@@ -9,9 +9,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import mlx.nn as nn
-import msgspec
 
-from fedmlx import files
 from fedmlx.config import Config
 from fedmlx.coordinator import planning, reports
 from fedmlx.coordinator.budget import Budget, open_budget
@@ -22,8 +20,6 @@ from fedmlx.coordinator.storage import assignments, checkpoints, versions
 from fedmlx.coordinator.storage.store import Store, Transaction
 from fedmlx.coordinator.storage.stored_settings import StoredSettings
 from fedmlx.coordinator.user_code import Failed, UserCode
-from fedmlx.errors import FedmlxError
-from fedmlx.layout import Layout
 from fedmlx.learning.runtime.thread import compute
 from fedmlx.learning.server.global_model import Checkpoint, GlobalModel
 
@@ -37,16 +33,6 @@ class Result:
 
     model: nn.Module
     history: list[dict[str, Any]]
-
-
-async def resume(store: Store, model: GlobalModel) -> None:
-    """Make `model` the one that the stored run began with."""
-    async with store.reading() as db:
-        layout, digest = msgspec.convert(await db.get("layout"), Layout), await db.get("base")
-    base = store.folder.base
-    if not base.is_file() or await asyncio.to_thread(files.digest, base) != digest:
-        raise FedmlxError(f"{base} is missing or damaged; restore it from a backup, or from a client's home")
-    await compute(model.resume, layout, base)
 
 
 class Run:
@@ -113,7 +99,7 @@ class Run:
 
     async def _resume(self, head: versions.Version, evaluate: bool) -> None:
         self.head = head
-        await resume(self.store, self.model)
+        await checkpoints.resume_model(self.store, self.model)
         await self.reload_checkpoint()
         if not await self._load_test_data() or evaluate:
             metrics = await self.evaluate(self.checkpoint, "the run resumes all the same", " at the start")

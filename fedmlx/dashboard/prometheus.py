@@ -1,4 +1,4 @@
-"""A snapshot in Prometheus's text format. docs/how-to/dashboard.md lists the names, which stay as they are."""
+"""A snapshot in Prometheus's text format. docs/how-to/monitoring.md lists the names, which stay as they are."""
 
 import math
 from collections import Counter

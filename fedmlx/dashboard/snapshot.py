@@ -50,7 +50,7 @@ class Reader:
     @asynccontextmanager
     async def store(self) -> AsyncIterator[Store]:
         async with open_store(StateFolder.existing(self.state)) as store:
-            await store.read(queries.FORBID_WRITES)
+            await store.run(queries.FORBID_WRITES)
             yield store
 
     async def snapshot(self, store: Store) -> Snapshot:

@@ -106,7 +106,7 @@ def test_causes_come_as_a_code_with_values_or_as_null(fedmlx, state):
     clients = {"1-2": seen | {"resting_cause": {"code": "battery"}, "notice_cause": vanished}, "病院": seen}
     live = {"finished": False, "waiting_for": "1 more client", "waiting_cause": short, "clients": clients}
     (state / "status.json").write_text(json.dumps(live))
-    with StateFolder(state).held():
+    with StateFolder(state).locked():
         assert waiting() == ("1 more client", short)
         assert causes("status") == causes("clients") == [({"code": "battery", "values": {}}, vanished), (None, None)]
     assert waiting() == ("the coordinator to start", {"code": "not_running", "values": {}})

@@ -68,7 +68,7 @@ def alive(state):
 
     shutil.rmtree(state / "simulated")
     with ExitStack() as stack:
-        stack.enter_context(folder.held())
+        stack.enter_context(folder.locked())
         write()
         write.stop = stack.close
         yield write

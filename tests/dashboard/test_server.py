@@ -113,7 +113,7 @@ def test_the_metrics_pass_promtool_and_agree_with_the_history(state, url, alive,
 def test_the_manual_names_every_metric(state, url, alive):
     query(state, """REPLACE INTO run VALUES ('privacy', '{"epsilon": 2.5, "budget": 8}')""")
     served = set(re.findall(r"^(fedmlx_\w+)", get(f"{url}metrics").text, re.M))
-    assert served == set(re.findall(r"`(fedmlx_\w+)", (ROOT / "docs/how-to/dashboard.md").read_text()))
+    assert served == set(re.findall(r"`(fedmlx_\w+)", (ROOT / "docs/how-to/monitoring.md").read_text()))
 
 
 def test_a_private_run_shows_its_epsilon_and_its_empty_rounds_and_no_example_counts(simulate, tmp_path):

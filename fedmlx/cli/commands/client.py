@@ -72,7 +72,7 @@ def client(
     ] = False,
     log_format: LogFormat = "text",
 ) -> None:
-    """Run an agent: train on this machine's data, which never leaves it."""
+    """Run an agent: train on this machine's data, and send only updates."""
     logs.to_stderr(log_format)
     if install_service and remove_service:
         context.fail("Give --install-service or --remove-service, not both.")

@@ -13,6 +13,7 @@ from fedmlx.cli import process
 from fedmlx.cli.printing import print_table
 from fedmlx.concurrency import stop
 from fedmlx.coordinator import reports
+from fedmlx.coordinator.network import brokers
 from fedmlx.coordinator.storage import membership
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.coordinator.storage.store import Store, open_store
@@ -61,7 +62,7 @@ async def _federated(folder: Path) -> list[dict[str, Any]]:
     overrides = [f"broker.listen={listen}", f"rounds.total={_ROUNDS}", f"rounds.start_with={len(_CLIENTS)}"]
     state = StateFolder(folder / "state").create()
     async with open_store(state) as store:
-        access = membership.broker_access(config.load(folder, overrides).broker, state)
+        access = brokers.broker_access(config.load(folder, overrides).broker, state)
         invite = (await membership.invite(store, access, len(_CLIENTS), 600)).encode()
         flags = [f"--set={override}" for override in overrides]
         parts = [_show_progress(store), _run(folder, "coordinator", "coordinator", ".", *flags)]

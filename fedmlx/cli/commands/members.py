@@ -8,6 +8,7 @@ import typer
 from fedmlx import config
 from fedmlx.cli.options import Folder, Overrides, State, state_of, with_store
 from fedmlx.config import addresses
+from fedmlx.coordinator.network import brokers
 from fedmlx.coordinator.storage import membership
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.errors import FedmlxError, listing
@@ -29,7 +30,7 @@ def invite(
     if not (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhdw])", expires.strip().lower())):
         raise FedmlxError(f"--expires is {expires!r}; it must be a number and one of s, m, h, d or w, like 24h")
     seconds, settings = float(match[1]) * _UNITS[match[2]], config.load(folder, overrides or ())
-    access = membership.broker_access(settings.broker, StateFolder(state_of(folder, state)).create())
+    access = brokers.broker_access(settings.broker, StateFolder(state_of(folder, state)).create())
     if addresses.dialled(access.url).port == 0:
         raise FedmlxError("an invite needs the broker's port, and broker.listen leaves it open with 0; choose one")
     print(with_store(folder, state, lambda store: membership.invite(store, access, uses, seconds, replace)).encode())

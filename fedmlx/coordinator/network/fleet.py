@@ -16,7 +16,7 @@ from fedmlx.coordinator.network.presence import Presence
 from fedmlx.coordinator.network.transfer_progress import TransferProgress
 from fedmlx.coordinator.network.uploads import Uploads
 from fedmlx.coordinator.rounds.events import Close, Event, Plan, Revoked
-from fedmlx.coordinator.storage import members
+from fedmlx.coordinator.storage import membership
 from fedmlx.coordinator.storage.store import Store
 from fedmlx.protocol import abilities
 from fedmlx.protocol.limits import MAX_AWAITED, MAX_METRIC_NAME
@@ -155,7 +155,7 @@ class Fleet:
         return [name for name in idle if abilities.FOLLOWING in self.gateway.by_name[name].can]
 
     async def shut_out_revoked(self, store: Store) -> None:
-        for member in (self.gateway.by_name[name] for name in await members.revoked(store)):
+        for member in (self.gateway.by_name[name] for name in await membership.revoked(store)):
             if not member.revoked:
                 self.gateway.revoke(member)
                 self.emit(Revoked(member.name))

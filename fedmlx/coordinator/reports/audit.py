@@ -1,4 +1,4 @@
-"""Checking a state folder against what the coordinator and the clients signed. docs/audit.md says what that covers."""
+"""Checking a state folder against what the coordinator and the clients signed. docs/state.md says what that covers."""
 
 import asyncio
 import math
@@ -14,7 +14,7 @@ from msgspec import Struct
 from fedmlx import files
 from fedmlx.coordinator.storage import audit_queries, membership, versions
 from fedmlx.coordinator.storage.store import Row, Store, Transaction, to_json
-from fedmlx.coordinator.storage.versions import Contribution, Record, sha256
+from fedmlx.coordinator.storage.versions import Record, RecordedUpdate, sha256
 from fedmlx.errors import FedmlxError
 from fedmlx.learning.pooling import pooled
 from fedmlx.protocol.envelope import BadPacket, Signed
@@ -159,7 +159,7 @@ class _Audit:
             row, whose = rows.pop(signed.token, None), f"the update from {signed.client}"
             if row is None or row["signed"] is None or row["verdict"] != "accepted":
                 self._flag(record.round, f"{whose} is missing from version {record.version}")
-            elif (stored := Contribution.of(row)).digest != signed.digest or stored.client != signed.client:
+            elif (stored := RecordedUpdate.of(row)).digest != signed.digest or stored.client != signed.client:
                 self._flag(record.round, f"{whose} is not the one that went into version {record.version}")
             elif update := self._verified_update(row, record.round):
                 if stored != signed:

@@ -12,8 +12,7 @@ from msgspec.structs import replace
 
 from fedmlx import export
 from fedmlx.config import Config
-from fedmlx.coordinator import commit
-from fedmlx.coordinator.storage import versions
+from fedmlx.coordinator.storage import checkpoints, versions
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.coordinator.storage.store import Store, open_store, to_json
 from fedmlx.errors import FedmlxError, listing
@@ -41,7 +40,7 @@ async def write(
     task = await compute(lambda: configured(lookup(run["task"] or str(config.task), code), options))
     export.check(out, task)
     model = await compute(GlobalModel, task, config)
-    await commit.resume(store, model)
+    await checkpoints.resume_model(store, model)
 
     def sample() -> Any:
         if (source := example or config.evaluation.data) is None:

@@ -6,14 +6,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from fedmlx import files
 from fedmlx.config import Config
 from fedmlx.coordinator.storage import versions
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.coordinator.storage.store import Store, Transaction, to_json
+from fedmlx.errors import FedmlxError
+from fedmlx.layout import Layout
 from fedmlx.learning import tensors
 from fedmlx.learning.runtime.thread import compute
-from fedmlx.learning.server.global_model import Checkpoint
+from fedmlx.learning.server.global_model import Checkpoint, GlobalModel
 
 
 class Saved(NamedTuple):
@@ -57,6 +61,16 @@ async def load(folder: StateFolder, version: versions.Version) -> Checkpoint:
     await asyncio.to_thread(version.check, folder)
     paths = (folder.weights(version.checkpoint), folder.training(version.checkpoint))
     return Checkpoint(*[await compute(tensors.load, path) for path in paths])
+
+
+async def resume_model(store: Store, model: GlobalModel) -> None:
+    """Make `model` the one that the stored run began with."""
+    async with store.reading() as db:
+        layout, digest = msgspec.convert(await db.get("layout"), Layout), await db.get("base")
+    base = store.folder.base
+    if not base.is_file() or await asyncio.to_thread(files.digest, base) != digest:
+        raise FedmlxError(f"{base} is missing or damaged; restore it from a backup, or from a client's home")
+    await compute(model.resume, layout, base)
 
 
 async def prune(store: Store, config: Config) -> None:

@@ -79,8 +79,6 @@ class StateFolder:
         )
         return files.exclusive(self._lock, complaint)
 
-    held = locked
-
     @property
     def in_use(self) -> bool:
         return files.is_locked(self._lock)

@@ -1,4 +1,4 @@
-"""The two logs in the database: changes to the run, and what was refused."""
+"""The logs in the database: changes to the run, what was refused, and the privacy that was spent."""
 
 import time
 from collections.abc import Iterable, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from fedmlx.causes import Cause
-from fedmlx.coordinator.storage.store import Database, Transaction, coded, to_json
+from fedmlx.coordinator.storage.store import Database, Row, Transaction, coded, to_json
 
 MOST_REFUSALS = 1000
 
@@ -37,4 +37,15 @@ async def add_refusals(db: Transaction, refusals: Iterable[tuple[str, Cause, int
     await db.run(
         "DELETE FROM refusals WHERE rowid IN (SELECT rowid FROM refusals ORDER BY last DESC LIMIT -1 OFFSET ?)",
         MOST_REFUSALS,
+    )
+
+
+async def spending(db: Transaction) -> list[Row]:
+    return await db.run("SELECT client, noise_multiplier, sample_rate, times FROM spending")
+
+
+async def spend(db: Transaction, clients: Iterable[str], noise_multiplier: float, sample_rate: float) -> None:
+    await db.each(
+        "INSERT INTO spending VALUES (?, ?, ?, 1) ON CONFLICT DO UPDATE SET times = times + 1",
+        [(name, noise_multiplier, sample_rate) for name in clients],
     )

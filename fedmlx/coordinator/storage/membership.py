@@ -4,14 +4,13 @@ import hmac
 import os
 import re
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec import convert
 
 from fedmlx.causes import Cause
-from fedmlx.coordinator.network.brokers import broker_access as broker_access
-from fedmlx.coordinator.storage import members
-from fedmlx.coordinator.storage.store import Row, Store, Transaction
+from fedmlx.coordinator.storage.store import Database, Row, Store, Transaction
 from fedmlx.errors import FedmlxError, listing
 from fedmlx.protocol.invites import BrokerAccess, Invite, invite_id, join_proof
 from fedmlx.protocol.keys import PublicKeys
@@ -33,6 +32,8 @@ REPLACED = Cause("replaced", "the operator has given this client's name to a new
 REVOKED = Cause("revoked", "this client was revoked")
 # Facts in `run`: the name that each such invite gives back, and the keys that each name had before, in hex.
 _REPLACING, _FORMER_KEYS = "replacing", "former_keys"
+_INVITES = "SELECT *, (SELECT count(*) FROM clients WHERE invite = id) AS used FROM invites"
+_CLOSE_INVITE = "UPDATE invites SET closed = coalesce(closed, ?) WHERE id = ?"
 
 
 async def invite(store: Store, access: BrokerAccess, uses: int, seconds: float, replacing: str | None = None) -> Invite:
@@ -47,13 +48,16 @@ async def invite(store: Store, access: BrokerAccess, uses: int, seconds: float, 
             if (member := await _member(db, replacing))["revoked"]:
                 raise FedmlxError(f"{member['name']} was revoked, which is for good; invite it under another name")
             await db.put(_REPLACING, (await db.get(_REPLACING) or {}) | {invite_id(secret): member["name"]})
-        await members.add_invite(db, invite_id(secret), secret, uses, seconds)
+        row = (invite_id(secret), secret, uses, now := time.time(), now + seconds)
+        await db.run("INSERT INTO invites VALUES (?, ?, ?, ?, ?, NULL)", *row)
     return Invite(access, store.folder.identity.public.raw, secret)
 
 
 async def open_invites(store: Store) -> list[dict[str, Any]]:
     """Those that would still let a client in, without their secrets."""
-    rows = await members.open_invites(store)
+    rows = await store.run(
+        f"{_INVITES} WHERE closed IS NULL AND expires >= ? AND used < uses ORDER BY created", time.time()
+    )
     return [{"id": row["id"], "uses_left": row["uses"] - row["used"], "expires": row["expires"]} for row in rows]
 
 
@@ -64,16 +68,17 @@ async def withdraw(store: Store, given: str) -> tuple[str, list[str]]:
     if not re.fullmatch("[0-9a-f]{16}", chosen := given.strip().lower()):  # not quoted: it may be most of a secret
         raise FedmlxError("that is neither an invite nor an invite's id; `fedmlx clients DIR` lists the ids")
     async with store.writing() as db:
-        if not await members.invite(db, chosen):
+        if not await db.one(f"{_CLOSE_INVITE} RETURNING id", time.time(), chosen):
             raise FedmlxError(f"this federation has no invite {chosen}; `fedmlx clients DIR` lists the open ones")
-        await members.close_invites(db, [chosen])
-        return chosen, [row["name"] for row in await members.came_by(db, chosen) if not row["revoked"]]
+        staying = await db.run("SELECT name FROM clients WHERE invite = ? AND revoked IS NULL ORDER BY name", chosen)
+    return chosen, [name for (name,) in staying]
 
 
 async def join(store: Store, hello: Hello) -> Cause | None:
     """Make the sender a member, or say why not. No cause quotes the sender, who could then fill the log."""
     async with store.writing() as db:
-        found, holder = await members.invite(db, hello.invite), await members.named(db, hello.name)
+        found = await db.one(f"{_INVITES} WHERE id = ?", hello.invite)
+        holder = await db.one("SELECT * FROM clients WHERE name = ?", hello.name)
         federation, keys = store.folder.identity.public.id, PublicKeys(hello.keys)
         meant_for = (await db.get(_REPLACING) or {}).get(hello.invite)
         if not found or not hmac.compare_digest(hello.proof, join_proof(found["secret"], federation, keys, hello.name)):
@@ -96,14 +101,15 @@ async def join(store: Store, hello: Hello) -> Cause | None:
         if holder:
             words = "the name is taken; choose another with --name, or give the --home that this client joined with"
             return Cause("name_taken", f"{words}; or {_NAME_BACK}")
-        await members.add(db, hello.name, hello.keys, hello.invite, printable(hello.hardware, 120))
+        row = (hello.name, hello.keys, hello.invite, printable(hello.hardware, 120), time.time())
+        await db.run("INSERT INTO clients (name, keys, invite, hardware, joined) VALUES (?, ?, ?, ?, ?)", *row)
     return None
 
 
 async def _spent(db: Transaction, found: Row, meant_for: str | None) -> Cause | None:
     """Why an invite lets nobody in any longer, if it does not."""
     if found["closed"]:
-        revoked = any(row["revoked"] for row in await members.came_by(db, found["id"]))
+        revoked = await db.one("SELECT 1 FROM clients WHERE invite = ? AND revoked", found["id"])
         what = "closed, and a client that came by it was revoked" if revoked else "withdrawn"
         return Cause("invite_closed", f"the invite was {'used or withdrawn' if meant_for else what}; {_NEW_INVITE}")
     if found["used"] >= found["uses"]:
@@ -117,8 +123,9 @@ async def _replace(db: Transaction, member: Row, hello: Hello) -> Cause | None:
         return REVOKED
     former, name = await db.get(_FORMER_KEYS) or {}, member["name"]
     await db.put(_FORMER_KEYS, former | {name: [*former.get(name, ()), member["keys"].hex()]})
-    await members.rekey(db, name, hello.keys, printable(hello.hardware, 120))
-    await members.close_invites(db, [invite for invite, whose in (await db.get(_REPLACING)).items() if whose == name])
+    hardware, replacing = printable(hello.hardware, 120), await db.get(_REPLACING)
+    await db.run("UPDATE clients SET keys = ?, hardware = ? WHERE name = ?", hello.keys, hardware, name)
+    await db.each(_CLOSE_INVITE, [(time.time(), invite) for invite, whose in replacing.items() if whose == name])
     return None
 
 
@@ -129,9 +136,9 @@ async def former_keys(db: Transaction) -> dict[str, list[bytes]]:
 
 
 async def _member(db: Transaction, name: str) -> Row:
-    if found := await members.named(db, name := client_name(name)):
+    if found := await db.one("SELECT * FROM clients WHERE name = ?", name := client_name(name)):
         return found
-    names = sorted(row["name"] for row in await members.everyone(db))
+    names = sorted(row["name"] for row in await clients(db))
     raise FedmlxError(f"no client is named {name!r}; the members are: {listing(names, 20) or 'none yet'}")
 
 
@@ -145,6 +152,23 @@ def valid_name(name: str) -> bool:
 async def revoke(store: Store, name: str) -> None:
     """A running daemon notices within a second, and looks again before every commit and assignment."""
     async with store.writing() as db:
-        found = await _member(db, name)
-        await members.revoke(db, found["name"])
-        await members.close_invites(db, [found["invite"]])
+        found, now = await _member(db, name), time.time()
+        await db.run("UPDATE clients SET revoked = coalesce(revoked, ?) WHERE name = ?", now, found["name"])
+        await db.run(_CLOSE_INVITE, now, found["invite"])
+
+
+async def clients(db: Database) -> list[Row]:
+    return await db.run("SELECT * FROM clients ORDER BY rowid")
+
+
+async def revoked(db: Database) -> list[str]:
+    return [name for (name,) in await db.run("SELECT name FROM clients WHERE revoked IS NOT NULL")]
+
+
+async def count(db: Database) -> int:
+    return int((await db.run("SELECT count(*) FROM clients WHERE revoked IS NULL"))[0][0])
+
+
+async def expect(db: Transaction, changes: Mapping[str, bool]) -> None:
+    """Whether a restarted coordinator should wait for each of these."""
+    await db.each("UPDATE clients SET expected = ? WHERE name = ?", [(wait, name) for name, wait in changes.items()])

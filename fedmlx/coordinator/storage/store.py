@@ -68,8 +68,6 @@ class Store:
             with outside_work(), _explained(self.folder.database):
                 return await Transaction(self._connection).run(sql, *values)
 
-    read = run
-
     def reading(self) -> AbstractAsyncContextManager[Transaction]:
         return self._transaction("BEGIN")
 

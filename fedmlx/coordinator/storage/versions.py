@@ -12,7 +12,7 @@ import msgspec
 from fedmlx import files
 from fedmlx.causes import Cause
 from fedmlx.config import Config
-from fedmlx.coordinator.storage import assignments, members
+from fedmlx.coordinator.storage import assignments, membership
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.coordinator.storage.store import Row, Store, Transaction
 from fedmlx.errors import FedmlxError
@@ -38,14 +38,14 @@ def sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-class Contribution(msgspec.Struct, frozen=True):
+class RecordedUpdate(msgspec.Struct, frozen=True):
     client: str
     token: str
     digest: str  # of the update as it was signed, which names the client's keys
     terms: str
 
     @classmethod
-    def of(cls, row: Row) -> "Contribution":
+    def of(cls, row: Row) -> "RecordedUpdate":
         terms = msgspec.msgpack.encode([row[column] for column in _TERMS + _TERMS_OF_UPDATE])
         return cls(row["client"], row["token"], sha256(row["signed"]), sha256(terms))
 
@@ -71,7 +71,7 @@ class Record(msgspec.Struct, frozen=True):
     metrics: dict[str, float | None]
     validated: list[int]  # the checkpoints that the commit before this one gave validation metrics
     revoked: list[str]
-    updates: list[Contribution]
+    updates: list[RecordedUpdate]
 
 
 @dataclass(frozen=True)
@@ -106,11 +106,6 @@ async def head(db: Transaction) -> Version | None:
 
 async def by_id(db: Transaction, version: int) -> Version:
     return Version.of((await db.run(f"{_ALL} WHERE v.id = ?", version))[0])
-
-
-async def rounds(db: Transaction, span: tuple[int, int]) -> list[Row]:
-    """The rounds that lead to the present model, from and to these versions."""
-    return await db.run(f"{_ALL} WHERE v.id BETWEEN ? AND ? AND kind = 'train' AND NOT abandoned ORDER BY v.id", *span)
 
 
 async def since(db: Transaction, number: int) -> list[tuple[int, int]]:
@@ -167,7 +162,8 @@ async def choose(db: Transaction, number: int | Literal["best"] | None) -> Versi
     if number == "best":
         metric, highest = await db.get("best")
         if found := best(available.values(), metric, highest):
-            ever = best([found, *map(Version.of, await rounds(db, (0, 2**62)))], metric, highest)
+            rounds = await db.run(f"{_ALL} WHERE kind = 'train' AND NOT abandoned")
+            ever = best([found, *map(Version.of, rounds)], metric, highest)
             if ever and ever.round != found.round:  # after a rollback, or under another evaluation.best
                 log.warning(
                     "round %d is the best that is kept; round %d had a better %s", found.round, ever.round, metric
@@ -225,8 +221,8 @@ async def append(
             layout=await fact_digest(db, "layout"),
             metrics=msgspec.json.decode(saved["metrics"]),
             validated=[row["id"] for row in await db.run(_VALIDATED, version - 1)],
-            revoked=await members.revoked(db),
-            updates=[Contribution.of(row) for row in updates],
+            revoked=await membership.revoked(db),
+            updates=[RecordedUpdate.of(row) for row in updates],
         )
     )
     await db.run(

@@ -219,11 +219,10 @@ async def test_counts_may_be_withheld_before_a_commit_but_not_after_it(state):
     query(state, f"UPDATE updates SET examples = NULL, metrics = '{{}}' WHERE token = {HELD}")
     assert not (await audit(state)).problems
     async with open_store(StateFolder(state)) as store, store.writing() as db:
-        rows = [row for row in await db.run(assignments.UNDECIDED) if row["client"] == "a"]
-        version = await versions.append(
-            db, store.folder.identity, parent=8, kind="evaluate", number=5, checkpoint=7, span=(0, 0), updates=rows
+        tokens = [row["token"] for row in await assignments.undecided(db) if row["client"] == "a"]
+        await versions.append(
+            db, store.folder.identity, parent=8, kind="evaluate", number=5, checkpoint=7, now=time.time(), tokens=tokens
         )
-        await assignments.accept(db, [rows[0]["token"]], version.id, time.time())
     assert not (await audit(state)).problems
     query(state, f"UPDATE updates SET examples = NULL, metrics = '{{}}' WHERE token = {ROUND_2}")
     assert [found.round for found in (await audit(state)).problems] == [2]

@@ -31,7 +31,7 @@ def fedmlx(command, state, *words):
 
 def test_status_shows_the_words_and_null_causes(state):
     assert "its update holds NaN" in fedmlx("status", state)
-    with StateFolder(state).held():  # as by a coordinator of that release
+    with StateFolder(state).locked():  # as by a coordinator of that release
         status = json.loads(fedmlx("status", state, "--json"))
     assert (status["round"], status["waiting_for"], status["waiting_cause"]) == (2, "updates from b, c", None)
     assert status["refusals"] == [REFUSAL]
