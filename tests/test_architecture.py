@@ -17,9 +17,10 @@ SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PA
 
 
 def test_every_file_and_folder_that_it_names_is_there():
-    examples = {"jobs/count.py", "learning/rules/midrange.py", "data/readers/npy_files.py", "fedmlx/"}
+    examples = {"jobs/count.py", "learning/rules/midrange.py", "data/readers/npy_files.py"}
     named = set(re.findall(r"`([\w/]+(?:\.py|/))`", prose("ARCHITECTURE.md"))) - examples
     paths = [f"/{path}" for path in SOURCES] + [f"/{path.parent}/" for path in SOURCES]
+    paths += [f"/{path.name}/" for path in ROOT.iterdir()]
     assert named and not [name for name in named if not any(path.endswith(f"/{name}") for path in paths)]
 
 
