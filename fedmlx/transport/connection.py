@@ -1,114 +1,88 @@
-"""One aiomqtt connection, with a short way to the socket for packets.
+"""One MQTT connection: a paho client, run on the asyncio loop through paho's interface for outside event loops.
 
-aiomqtt spends a task, an event and several turns of the loop on each packet, which costs more than encrypting it. So
-packets go through the paho client inside it, by paho's own interface for outside event loops. Connecting, subscribing,
-the keep-alive and errors remain aiomqtt's. This is the one file that reaches into either library.
+aiomqtt does the same, but spends a task, an event and several turns of the loop on each packet, which costs more than
+encrypting it.
 """
 
 import asyncio
-import math
+import secrets
+import socket
 import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
 
-import aiomqtt
+import socks
 from paho.mqtt.client import Client, MQTTMessage
+from paho.mqtt.enums import CallbackAPIVersion
+from paho.mqtt.reasoncodes import ReasonCode
 
+from fedmlx.concurrency import race, within
+from fedmlx.config.addresses import dialled
+from fedmlx.library_internals import mend_partial_writes
+from fedmlx.protocol.invites import BrokerAccess
+from fedmlx.transport.diagnosis import HungUp, LoginRefused, Misfit
+from fedmlx.transport.route import Route
+
+KEEP_ALIVE = 30
+_LOGIN_WITHIN = 10  # nothing later has a limit: a slow link is no failure, and the keep-alive finds a dead one
 _AT_ONCE = 16  # packets that are read before anything else gets a turn
 
-T = TypeVar("T")
 
+class _TlsSocket(ssl.SSLSocket):
+    """Under TLS 1.3 a client certificate is refused after the handshake, by an alert that paho discards."""
 
-def _mend_partial_writes(websocket: Any) -> None:
-    """paho's WebSocket returns 0 for a frame that has left only in part, upon which paho drops the packet."""
-    send = websocket.send
+    alert: ssl.SSLError | None = None
 
-    def send_or_wait(data: bytes) -> int:
-        if not (sent := int(send(data))):
-            raise BlockingIOError
-        return sent
-
-    websocket.send = send_or_wait
-
-
-class HungUp(aiomqtt.MqttError):
-    """The other end closed the connection without answering the login."""
-
-
-class Connection(aiomqtt.Client):
-    @asynccontextmanager
-    async def opened(self) -> AsyncIterator[None]:
-        self._loop, self._drained = asyncio.get_running_loop(), asyncio.Event()
-        self._drained.set()
-        self._arrivals: list[MQTTMessage] = []
-        paho = self._client
-        paho.on_message, paho.on_publish = lambda client, _, message: self._arrivals.append(message), None
-        paho.on_socket_register_write = self._write_from_thread
-        self._alert: ssl.SSLError | None = None
-        vars(paho).update(_sock_recv=self._receive_noting_alert, _sock_send=self._send_noting_alert)
-        connecting = asyncio.ensure_future(self.__aenter__())  # on a thread, which cannot be stopped
+    def recv(self, buflen: int = 1024, flags: int = 0) -> bytes:
         try:
-            await asyncio.shield(connecting)
-        except BaseException:
-            connecting.add_done_callback(self._close)
-            raise
-        try:
-            del paho._sock_recv, paho._sock_send
-            paho.on_socket_register_write = self._write_soon
-            if self._client.transport == "websockets":
-                _mend_partial_writes(paho.socket())
-            self.timeout = math.inf  # a slow link is no failure: the keep-alive finds a dead one
-            yield
-        finally:
-            self.timeout = 1
-            try:
-                with suppress(aiomqtt.MqttError):
-                    await self.__aexit__(None, None, None)
-            finally:
-                self._close(connecting)
-
-    def _receive_noting_alert(self, size: int) -> bytes:
-        """Under TLS 1.3 a client certificate is refused after the handshake, by an alert that paho discards."""
-        try:
-            return Client._sock_recv(self._client, size)
+            return super().recv(buflen, flags)
         except ssl.SSLError as error:
-            self._alert = error
+            if error.errno == ssl.SSL_ERROR_SSL:
+                self.alert = self.alert or error
             raise
 
-    def _send_noting_alert(self, data: bytes) -> int:
-        try:
-            return Client._sock_send(self._client, data)
-        except (ssl.SSLError, ConnectionError):
-            self._receive_noting_alert(1)
-            raise
 
-    def _on_disconnect(self, *details: Any, **named: Any) -> None:
-        """aiomqtt would wait out its timeout for the answer of a broker that has hung up."""
-        super()._on_disconnect(*details, **named)
-        if not self._connected.done():
-            error = HungUp("it hung up")
-            error.__context__ = self._alert
-            self._connected.set_exception(error)
+def _client(access: BrokerAccess, route: Route, will: tuple[str, bytes] | None) -> Client:
+    address = dialled(access.url)
+    client = Client(
+        CallbackAPIVersion.VERSION2,
+        client_id=secrets.token_hex(11),  # whoever knows an id can cut its owner off
+        transport="websockets" if address.scheme.startswith("ws") else "tcp",
+        reconnect_on_failure=False,
+    )
+    client.ws_set_options(address.path or "/mqtt")
+    if access.username is not None:
+        client.username_pw_set(access.username, access.password)
+    if will:
+        client.will_set(*will)
+    if address.tls:
+        context = route.tls(access)
+        context.sslsocket_class = _TlsSocket
+        client.tls_set_context(context)
+    if proxy := route.proxy:
+        client.proxy_set(
+            proxy_type=socks.HTTP if proxy.address.scheme == "http" else socks.SOCKS5,
+            proxy_addr=proxy.address.host,
+            proxy_port=proxy.address.port,
+            proxy_username=proxy.username,
+            proxy_password=proxy.password,
+            proxy_rdns=True,  # the proxy looks up the broker's name, which a machine behind one often cannot
+        )
+    return client
 
-    def _close(self, connecting: asyncio.Future[Any]) -> None:
-        """After an error aiomqtt leaves the socket open, and the error unread, which asyncio would print."""
-        self._client._sock_close()
-        self._drained.set()
-        for future in (connecting, self._connected, self._disconnected):
-            future.add_done_callback(lambda done: done.cancelled() or done.exception())
 
-    async def _wait_for(self, fut: Awaitable[T], timeout: float | None) -> T:
-        """In place of `asyncio.wait_for`, which on Python 3.11 loses a cancellation that comes with the result."""
-        seconds = self.timeout if timeout is None else timeout
-        try:
-            async with asyncio.timeout(None if seconds == math.inf else seconds):
-                return await fut
-        except TimeoutError:
-            raise aiomqtt.MqttError("timed out") from None
+class Connection:
+    """Good for one `run`. After the login, calls reach the broker in the order in which they are made."""
 
-    async def until_lost(self) -> None:
-        await anext(self.messages)  # yields nothing, as packets go another way, but raises when the link breaks
+    def __init__(self, access: BrokerAccess, route: Route, will: tuple[str, bytes] | None) -> None:
+        self._address, self._client = dialled(access.url), _client(access, route, will)
+        self._loop = asyncio.get_running_loop()
+        self._socket: Any = None  # while it is open
+        self._failure: Exception = ConnectionError("the connection was lost")
+        self._answered, self._drained, self._closed = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._unconfirmed: dict[int | None, str] = {}  # topics, by the id of the request to subscribe
+        self._arrivals: list[MQTTMessage] = []
 
     def send(self, topic: str, packet: bytes) -> None:
         self._client.publish(topic, packet)
@@ -116,8 +90,72 @@ class Connection(aiomqtt.Client):
     async def drained(self) -> None:
         await self._drained.wait()
 
-    def _write_from_thread(self, *_: object) -> None:
-        self._loop.call_soon_threadsafe(self._write)
+    def subscribe(self, topic: str) -> None:
+        _, request = self._client.subscribe(topic)
+        self._unconfirmed[request] = topic
+        self._answered.clear()
+
+    async def answered(self) -> None:
+        """Wait until the broker has accepted the login, and every subscription since. A refusal ends `run`."""
+        await self._answered.wait()
+
+    def unsubscribe(self, topic: str) -> None:
+        self._client.unsubscribe(topic)
+
+    async def run(self, arrived: Callable[[str, bytes], bool], room: Callable[[], Awaitable[object]]) -> None:
+        """Raises when the connection ends. Whenever `arrived` is false, packets are left at the broker until `room`."""
+        try:
+            await self._dial()
+            await race(self._closed.wait(), self._read(arrived, room), self._keep_alive())
+            raise self._failure
+        finally:
+            await self._disconnect()
+
+    async def _dial(self) -> None:
+        client, address = self._client, self._address
+        client.on_socket_register_write = lambda *_: None  # or paho would send the login from the thread
+        dialling = self._loop.run_in_executor(None, client.connect, address.host, address.port, KEEP_ALIVE)
+
+        def abandon(_: object) -> None:
+            if not dialling.exception() and (opened := client.socket()):
+                opened.close()
+
+        try:
+            await asyncio.wait([dialling])
+        except asyncio.CancelledError:  # which does not stop the thread
+            dialling.add_done_callback(abandon)
+            raise
+        dialling.result()
+        self._socket = client.socket()
+        if client.transport == "websockets":
+            mend_partial_writes(self._socket)
+        else:
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        client.on_connect, client.on_subscribe = self._on_connect, self._on_subscribe
+        client.on_message = lambda client, _, message: self._arrivals.append(message)
+        client.on_socket_register_write = self._write_soon
+        client.on_socket_close = lambda *_: self._close()
+        self._write()
+
+    def _on_connect(self, client: Client, _: object, flags: object, code: ReasonCode, *more: object) -> None:
+        if code.is_failure:
+            self._close(LoginRefused(code.value, str(code)))
+        else:
+            self._answered.set()
+
+    def _on_subscribe(self, client: Client, _: object, request: int, codes: list[ReasonCode], *more: object) -> None:
+        topic = self._unconfirmed.pop(request, None)
+        if topic and any(code.is_failure for code in codes):
+            self._close(Misfit(f"refused a subscription to {topic}; its access rules must allow fedmlx/#"))
+        elif not self._unconfirmed:
+            self._answered.set()
+
+    async def _keep_alive(self) -> None:
+        if not await within(_LOGIN_WITHIN, self._answered.wait()):
+            raise TimeoutError("timed out")
+        while True:
+            await asyncio.sleep(1)
+            self._guarded(self._client.loop_misc)
 
     def _write_soon(self, *_: object) -> None:
         self._drained.clear()
@@ -125,20 +163,14 @@ class Connection(aiomqtt.Client):
 
     def _write(self) -> None:
         self._guarded(self._client.loop_write)
-        if (socket := self._client.socket()) and self._client.want_write():
-            self._loop.add_writer(socket.fileno(), self._write)  # aiomqtt removes it once paho has no more to write
-        else:
-            self._drained.set()
+        if self._socket and self._client.want_write():
+            self._loop.add_writer(self._socket.fileno(), self._write)
+            return
+        if self._socket:
+            self._loop.remove_writer(self._socket.fileno())
+        self._drained.set()
 
-    def _guarded(self, step: Callable[[], object]) -> None:
-        try:
-            step()
-        except Exception as error:
-            if not self._disconnected.done():
-                self._disconnected.set_exception(error)
-
-    async def read(self, arrived: Callable[[str, bytes], bool], room: Callable[[], Awaitable[object]]) -> None:
-        """Hand on packets until cancelled. Whenever `arrived` is false, leave the rest at the broker until `room`."""
+    async def _read(self, arrived: Callable[[str, bytes], bool], room: Callable[[], Awaitable[object]]) -> None:
         full = asyncio.Event()
 
         def readable() -> None:
@@ -149,15 +181,44 @@ class Connection(aiomqtt.Client):
             arrivals, self._arrivals = self._arrivals, []
             if not all([arrived(message.topic, bytes(message.payload)) for message in arrivals]):  # noqa: C419
                 full.set()
-            elif (socket := self._client.socket()) and getattr(socket, "pending", int)():
+            elif getattr(self._socket, "pending", int)():
                 self._loop.call_soon(readable)  # TLS has decrypted more, of which the socket no longer knows
 
-        while socket := self._client.socket():
-            self._loop.add_reader(socket.fileno(), readable)
+        while self._socket:
+            self._loop.add_reader(self._socket.fileno(), readable)
             readable()
             await full.wait()
-            if socket := self._client.socket():
-                self._loop.remove_reader(socket.fileno())
+            if self._socket:
+                self._loop.remove_reader(self._socket.fileno())
             await room()
             full.clear()
-        await self.until_lost()
+
+    def _guarded(self, step: Callable[[], object]) -> None:
+        try:
+            if self._socket:
+                step()
+        except Exception:  # paho raises many kinds for what a broker should not have sent
+            self._close()
+
+    async def _disconnect(self) -> None:
+        """Take leave, so that the broker keeps the will to itself."""
+        try:
+            if self._socket:
+                self._client.disconnect()
+                await within(1, self._closed.wait())
+        finally:
+            self._close()
+
+    def _close(self, failure: Exception | None = None) -> None:
+        if not (closing := self._socket):
+            return
+        if not failure and not self._client.is_connected():
+            with suppress(OSError):
+                closing.recv(1)  # if it was a write that failed, an alert is yet to be read
+            failure = HungUp(getattr(closing, "alert", None))
+        self._socket, self._failure = None, failure or self._failure
+        self._loop.remove_reader(closing.fileno())
+        self._loop.remove_writer(closing.fileno())
+        closing.close()
+        self._drained.set()
+        self._closed.set()

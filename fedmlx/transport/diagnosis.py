@@ -6,13 +6,11 @@ import ssl
 from typing import NamedTuple
 
 import socks
-from aiomqtt.exceptions import MqttConnectError
 
 from fedmlx.config.addresses import Proxy, dialled
 from fedmlx.errors import FedmlxError
 from fedmlx.protocol.invites import BrokerAccess
 from fedmlx.text import printable
-from fedmlx.transport.connection import HungUp
 from fedmlx.transport.route import Route
 
 _BAD_LOGIN = (134, 135)  # paho's codes for "bad user name or password" and "not authorized"
@@ -25,28 +23,42 @@ class Misfit(Exception):
     """The broker is there, but will not serve as it is set up."""
 
 
+class HungUp(ConnectionError):
+    """The other end closed the connection without answering the login."""
+
+    def __init__(self, alert: ssl.SSLError | None) -> None:
+        super().__init__("it hung up")
+        self.alert = alert
+
+
+class LoginRefused(ConnectionError):
+    def __init__(self, code: int, reason: str) -> None:
+        super().__init__(f"[code:{code}] {reason}")
+        self.code = code
+
+
 class Diagnosis(NamedTuple):
     cause: str
     refused: bool  # so that trying again is of no use until somebody changes a setting
 
 
 def diagnose(error: Exception, access: BrokerAccess, route: Route) -> Diagnosis:
-    where, cause = f"the broker at {access.url}", error if isinstance(error, UnicodeError) else error.__context__
+    where, tls = f"the broker at {access.url}", error.alert if isinstance(error, HungUp) else error
     if isinstance(error, FedmlxError):
         return Diagnosis(str(error), True)
     if isinstance(error, Misfit):
         return Diagnosis(f"{where} {error}", True)
-    if isinstance(error, MqttConnectError) and error.rc in _BAD_LOGIN:
+    if isinstance(error, LoginRefused) and error.code in _BAD_LOGIN:
         who = f"the login of {access.username!r}" if access.username else "a connection with no login"
         return Diagnosis(
             f"{where} refused {who}. A client needs a new invite after the coordinator's login or state folder "
             "has changed. For the coordinator, check broker.url, broker.username and broker.password_file",
             True,
         )
-    if isinstance(cause, ssl.SSLError) and (refusal := _tls_refusal(cause, route)):
+    if isinstance(tls, ssl.SSLError) and (refusal := _tls_refusal(tls, route)):
         return Diagnosis(f"{where} {refusal}", True)
-    if route.proxy and isinstance(cause, socks.ProxyError | socket.gaierror | UnicodeError):
-        return _of_proxy(cause, route.proxy, where)
+    if route.proxy and isinstance(error, socks.ProxyError | socket.gaierror | UnicodeError):
+        return _of_proxy(error, route.proxy, where)
     unreached = f"cannot reach the broker at {access.url} ({printable(str(error))})"
     if isinstance(error, HungUp):
         demands = "a client certificate that it knows, or broker.alpn" if dialled(access.url).tls else "mqtts://"

@@ -1,4 +1,4 @@
-"""The broker inside the coordinator: amqtt, behind sockets that fedmlx holds so that it can bound them."""
+"""The broker inside the coordinator: amqtt, behind sockets of fedmlx's own, so that it can bound them."""
 
 import asyncio
 import hmac
@@ -20,8 +20,9 @@ from fedmlx import files
 from fedmlx.concurrency import stop
 from fedmlx.config.addresses import Address
 from fedmlx.errors import FedmlxError
+from fedmlx.library_internals import UnprintedPayloads
 from fedmlx.protocol.limits import FLEET_WINDOW, MAX_PACKET, Allowance
-from fedmlx.transport.mqtt import KEEP_ALIVE
+from fedmlx.transport.connection import KEEP_ALIVE
 
 log = logging.getLogger(__name__)
 
@@ -35,22 +36,11 @@ class Login(BaseAuthPlugin):
         password: str = ""
 
     async def authenticate(self, *, session: Session) -> bool:
-        password = str(self._get_config_option("password"))
-        matches = hmac.compare_digest((session.password or "").encode(), password.encode())
-        return matches and session.username == self._get_config_option("username")
+        matches = hmac.compare_digest((session.password or "").encode(), self.config.password.encode())
+        return matches and session.username == self.config.username
 
 
-class _Unprinted(bytes):
-    """amqtt formats each payload for a debug line even when none is logged, which costs more than delivering it."""
-
-    def __repr__(self) -> str:
-        return f"<{len(self)} bytes>"
-
-
-class _Broker(Broker):
-    async def _broadcast_message(self, session: Any, topic: Any, data: Any, force_qos: int | None = None) -> None:
-        await super()._broadcast_message(session, topic, _Unprinted(data or b""), force_qos)
-
+class _Broker(UnprintedPayloads, Broker):
     async def retain_message(self, *args: Any, **kwargs: Any) -> None:
         """fedmlx retains nothing, so whatever asks to be retained is junk that would be kept for ever."""
 
@@ -175,16 +165,16 @@ async def embedded_broker(
             "there; or change the port in broker.listen and in any broker.url, and make new invites; or use a running "
             "broker by giving broker.url and no broker.listen"
         ) from None
-    listeners, doors = [each.dup() for each in bound.sockets], []
+    listeners, accepting = [each.dup() for each in bound.sockets], []
     bound.close()
     await broker.start()
     try:
         for listener in listeners:
             listener.listen(1024)
-            doors.append(asyncio.create_task(_admit(listener, connections, accept)))
+            accepting.append(asyncio.create_task(_admit(listener, connections, accept)))
         yield listeners[0].getsockname()[1]
     finally:
-        await stop(*doors)
+        await stop(*accepting)
         for listener in listeners:
             listener.close()
         for connection in connections.values():

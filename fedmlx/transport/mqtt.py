@@ -7,16 +7,12 @@ add copies, and paho resends an oversized QoS 1 packet for ever.
 import asyncio
 import logging
 import random
-import secrets
-import socket
 from collections.abc import Sequence
 from functools import partial
 
-import aiomqtt
 from msgspec.structs import replace
 
-from fedmlx.concurrency import Tasks, race
-from fedmlx.config.addresses import dialled
+from fedmlx.concurrency import race
 from fedmlx.errors import FedmlxError
 from fedmlx.protocol.invites import BrokerAccess
 from fedmlx.transport.connection import Connection
@@ -27,11 +23,8 @@ from fedmlx.transport.probe import Probe
 from fedmlx.transport.route import DIRECT, Route
 
 log = logging.getLogger(__name__)
-_library_log = logging.Logger("aiomqtt", logging.CRITICAL + 1)  # failures are reported here, once, with their remedy
 
-KEEP_ALIVE = 30
 FAIR_WHILE = 10.0  # seconds that a connection is given before `move_on` leaves it
-_TIMEOUT = 10
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 4.0
 _REMINDER = 60
 
@@ -52,29 +45,28 @@ class MqttLink:
         self._topics: set[str] = set()
         self._up: Connection | None = None
         self._up_since: float | None = None  # of the last connection that came up
-        self._calls = Tasks()
         self._paced, self._leave = PacedQueue(), asyncio.Event()
         self._complaints: dict[str, float] = {}  # when each was last logged
 
     def subscribe(self, topic: str) -> None:
         self._topics.add(topic)
         if self._up:
-            self._calls.spawn(self._subscribe(self._up, topic))
+            self._up.subscribe(topic)
 
     def unsubscribe(self, topic: str) -> None:
         self._topics.discard(topic)
         if self._up:
-            self._calls.spawn(self._up.unsubscribe(topic))
+            self._up.unsubscribe(topic)
 
     def publish(self, topic: str, packet: bytes) -> None:
         if self._up:
             self._send(self._up, topic, packet)
 
-    def _send(self, client: Connection, topic: str, packet: bytes) -> None:
+    def _send(self, connection: Connection, topic: str, packet: bytes) -> None:
         if self._paced.in_use:
             self._paced.put(topic, packet)
         else:
-            _send_in_turn(client, topic, packet)
+            connection.send(topic, packet)
 
     async def flush(self) -> None:
         await asyncio.sleep(0)
@@ -99,10 +91,10 @@ class MqttLink:
         while True:
             access = self.brokers[0]
             try:
-                await self._connection(will)
+                await self._connect(will)
                 log.info("the coordinator is silent at %s, so trying the next address", access.url)
                 self._next_address()
-            except (aiomqtt.MqttError, Misfit, FedmlxError, UnicodeError) as error:  # PySocks may raise the last
+            except (OSError, Misfit, FedmlxError, UnicodeError) as error:  # PySocks may raise the last
                 if self._up and not isinstance(error, Misfit):
                     self._complain(f"lost the broker at {access.url}")
                 else:
@@ -137,37 +129,12 @@ class MqttLink:
             self._up = None
             self.inbox.put(Status.DOWN)
 
-    async def _connection(self, will: tuple[str, bytes] | None) -> None:
+    async def _connect(self, will: tuple[str, bytes] | None) -> None:
         """Returns only to move on."""
-        client, self._calls = self._client(will), Tasks()
+        connection = Connection(self.brokers[0], self._route, will)
         self._paced.reset()
-        async with client.opened():
-            reading = client.read(self._arrived, self.inbox.room)
-            pacing = self._paced.run(partial(_send_in_turn, client), client.drained)
-            await race(client.until_lost(), reading, pacing, self._serve(client))
-
-    def _client(self, will: tuple[str, bytes] | None) -> Connection:
-        access = self.brokers[0]
-        address = dialled(access.url)
-        websockets = address.scheme.startswith("ws")
-        return Connection(
-            address.host,
-            address.port,
-            username=access.username,
-            password=access.password,
-            identifier=secrets.token_hex(11),  # whoever knows an id can cut its owner off
-            protocol=aiomqtt.ProtocolVersion.V311,
-            clean_session=True,
-            will=aiomqtt.Will(*will) if will else None,
-            transport="websockets" if websockets else "tcp",
-            websocket_path=(address.path or "/mqtt") if websockets else None,
-            tls_context=self._route.tls(access) if address.tls else None,
-            proxy=self._route.proxy_settings(),
-            keepalive=KEEP_ALIVE,
-            timeout=_TIMEOUT,
-            socket_options=[(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)],
-            logger=_library_log,
-        )
+        pacing = self._paced.run(connection.send, connection.drained)
+        await race(connection.run(self._arrived, self.inbox.room), pacing, self._serve(connection))
 
     def _arrived(self, topic: str, packet: bytes) -> bool:
         if self._probe and topic == self._probe.topic:
@@ -176,33 +143,26 @@ class MqttLink:
             self.inbox.put(packet)
         return not self.inbox.crowded
 
-    async def _serve(self, client: Connection) -> None:
+    async def _serve(self, connection: Connection) -> None:
+        await connection.answered()
         if (probe := self._probe) and not probe.passed:
-            await self._subscribe(client, probe.topic)
-            await probe.run(lambda packet: self._send(client, probe.topic, packet))
-            await client.unsubscribe(probe.topic)
+            connection.subscribe(probe.topic)
+            await connection.answered()
+            await probe.run(partial(self._send, connection, probe.topic))
+            connection.unsubscribe(probe.topic)
         subscribed: set[str] = set()
         while missing := self._topics - subscribed:
             for topic in missing:
-                await self._subscribe(client, topic)
+                connection.subscribe(topic)
             subscribed |= missing
+            await connection.answered()
         if self._complaints:
             log.info("reached the broker at %s", self.brokers[0].url)
             self._complaints.clear()
-        self._up, self._up_since = client, _now()
+        self._up, self._up_since = connection, _now()
         self._leave.clear()
         self.inbox.put(Status.UP)
-        await race(self._calls.run(), self._leave.wait())
-
-    @staticmethod
-    async def _subscribe(client: Connection, topic: str) -> None:
-        if any(getattr(code, "is_failure", False) for code in await client.subscribe(topic)):
-            raise Misfit(f"refused a subscription to {topic}; its access rules must allow fedmlx/#")
-
-
-def _send_in_turn(client: Connection, topic: str, packet: bytes) -> None:
-    """A turn of the loop later, like a change of subscription, so that all keep their order."""
-    asyncio.get_running_loop().call_soon(client.send, topic, packet)
+        await self._leave.wait()
 
 
 def _now() -> float:

@@ -6,9 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn, Self
 
-import aiomqtt
-import socks
-
 from fedmlx.config import addresses
 from fedmlx.errors import FedmlxError
 from fedmlx.protocol.invites import BrokerAccess
@@ -74,18 +71,6 @@ class Route:
             raise FedmlxError(f"{cause}; give the certificate's own key as --key-file or broker.key_file") from None
         except OSError as error:
             raise FedmlxError(f"cannot read the certificate's key, {key}: {error.strerror}; check its path") from None
-
-    def proxy_settings(self) -> aiomqtt.ProxySettings | None:
-        """The proxy looks up the broker's name, which a machine behind one often cannot."""
-        if self.proxy is None:
-            return None
-        return aiomqtt.ProxySettings(
-            proxy_type=socks.HTTP if self.proxy.address.scheme == "http" else socks.SOCKS5,
-            proxy_addr=self.proxy.address.host,
-            proxy_port=self.proxy.address.port,
-            proxy_username=self.proxy.username,
-            proxy_password=self.proxy.password,
-        )
 
 
 DIRECT = Route()

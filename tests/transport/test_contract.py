@@ -17,12 +17,8 @@ from fedmlx.transport.mqtt import MqttLink
 
 
 class SeverableLink(MqttLink):
-    def _client(self, will):
-        self._current = super()._client(will)
-        return self._current
-
     def cut(self, seconds):
-        self._current._client.socket().shutdown(socket.SHUT_RDWR)
+        self._up._client.socket().shutdown(socket.SHUT_RDWR)
 
 
 @pytest.fixture(params=["memory", "embedded", "mosquitto"])
