@@ -4,13 +4,11 @@ import dis
 import functools
 import logging
 import random
-import sys
 import zlib
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from itertools import islice
-from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import mlx.core as mx
@@ -18,7 +16,10 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 import numpy as np
 
-_LIBRARIES = sys.stdlib_module_names | {"mlx", "mlx_lm", "numpy", "fedmlx", "pytest", "_pytest"}
+from fedmlx.learning.runtime import references
+from fedmlx.learning.runtime.references import is_library
+from fedmlx.library_internals import MODULE_BOOKKEEPING, OPTIMIZER_BOOKKEEPING
+
 # What gives another answer at every call, or is called for its effect.
 _MODULES = ("numpy.random", "random", "secrets", "uuid", "time", "datetime", "logging")
 _NAMES = ("print", "urandom")
@@ -58,7 +59,7 @@ class Snapshot:
                 self.values[name].append(_contents(item))
         elif id(item) not in self._seen:
             self._seen[id(item)] = item
-            if isinstance(item, _OBJECTS) or _is_source(_home(item)):
+            if isinstance(item, _OBJECTS) or _is_source(references.module_of(item)):
                 self.sources.append(name)
             elif isinstance(item, np.ndarray):
                 self.values[name].append(zlib.crc32(item.flat[:: max(1, item.size // _MOST)].tobytes()))
@@ -70,34 +71,21 @@ class Snapshot:
                 self._object(name, item, carried)
 
     def _object(self, name: str, item: Any, carried: bool) -> None:
-        parts: dict[Any, Any] = {}
-        if isinstance(item, dict | list | tuple | set | deque):
-            parts = dict(islice(item.items() if isinstance(item, dict) else enumerate(item), _MOST))
-            if not isinstance(item, nn.Module):
-                self.values[name].append(len(item))
-        elif isinstance(item, functools.partial):
-            parts = {"func": item.func, "args": item.args, **item.keywords}
-        elif isinstance(item, MethodType):
-            parts = {"func": item.__func__}
-        if isinstance(item, MethodType | BuiltinMethodType):
-            parts["self"] = item.__self__
+        if isinstance(item, references.CONTAINERS) and not isinstance(item, nn.Module):
+            self.values[name].append(len(item))
+        parts, attributes = references.contents(item, _MOST), references.attributes(item, library_slots=False)
         inside = carried or isinstance(item, nn.Module)
         self._pending.extend((f"{name}.{key}", value, inside) for key, value in parts.items())
-        own = {"_state", "_initialized"} if isinstance(item, optim.Optimizer) else {"_training", "_no_grad"}
-        attributes = dict(vars(item)) if type(item).__dictoffset__ else {}
-        slots = (slot for slot in vars(type(item)).values() if isinstance(slot, MemberDescriptorType))
-        for slot in () if _is_library(type(item)) else slots:
-            with suppress(AttributeError):  # it is not set
-                attributes[slot.__name__] = slot.__get__(item)
+        own = OPTIMIZER_BOOKKEEPING if isinstance(item, optim.Optimizer) else MODULE_BOOKKEEPING
         self._pending.extend((f"{name}.{key}", value, False) for key, value in attributes.items() if key not in own)
         self._pending.append((name, type(item), False))
 
     def _space(self, item: type | ModuleType) -> None:
-        if not self._code or (isinstance(item, type) and _is_library(item)):
+        if not self._code or (isinstance(item, type) and is_library(item)):
             return
         if isinstance(item, type):
             self._pending.extend((base.__name__, base, False) for base in item.__bases__)
-        elif item.__name__ != "numpy" and _is_library(item):
+        elif item.__name__ != "numpy" and is_library(item):
             return
         self._spaces.append(space := (item.__name__, vars(item)))
         self._members(self._named, [space])
@@ -113,11 +101,8 @@ class Snapshot:
     def _function(self, function: FunctionType) -> None:
         if not self._code:
             return
-        found: dict[str, Any] = {f"{function.__name__}'s defaults": (function.__defaults__, function.__kwdefaults__)}
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # it is empty
-                found[f"{function.__name__}'s {name}"] = cell.cell_contents
-        if not _is_library(function):
+        found = {f"{function.__name__}'s {name}": value for name, value in references.captured(function).items()}
+        if not is_library(function):
             used, space = _used(function.__code__), function.__globals__
             found |= {f"{function.__module__}.{name}": space[name] for name in used["GLOBAL"] if name in space}
             self.sources += [name for name in used["IMPORT"] if _is_source(name)]
@@ -129,18 +114,8 @@ class Snapshot:
         self._pending.extend((name, value, False) for name, value in found.items())
 
 
-def _home(item: object) -> str:
-    if isinstance(item, ModuleType):
-        return item.__name__
-    return str(getattr(item, "__module__", "")) if callable(item) else ""
-
-
 def _is_source(module: str) -> bool:
     return any(f"{module}.".startswith(f"{source}.") for source in _MODULES)
-
-
-def _is_library(item: object) -> bool:
-    return _home(item).partition(".")[0] in _LIBRARIES
 
 
 def _contents(array: mx.array) -> object:
