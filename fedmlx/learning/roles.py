@@ -13,6 +13,7 @@ from fedmlx.data.readers.names import fold
 from fedmlx.errors import FedmlxError, listing
 from fedmlx.layout import EXTRAS, SHARED, Layout, Role, Tensor
 from fedmlx.learning import tensors
+from fedmlx.library_internals import frozen_keys
 from fedmlx.task import Schema, Task
 
 Place = tuple[int, object]  # a container's id, and a key
@@ -82,7 +83,7 @@ def _hidden(model: nn.Module) -> dict[str, bool]:
     visible = {id(module) for name, module in modules.items() if "._" not in f".{name}"}
 
     def search(module: nn.Module, prefix: str) -> None:
-        frozen = tuple(f"{key}." for key in module._no_grad)
+        frozen = tuple(f"{key}." for key in frozen_keys(module))
         for key, value in _own(module):
             constant = isinstance(value, mx.array) and key.startswith("_") and type(module) in vars(nn).values()
             if constant or f"{key}.".startswith(frozen):  # MLX's own layers keep theirs so

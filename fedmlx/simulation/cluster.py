@@ -17,6 +17,7 @@ from distributed import KilledWorker
 
 from fedmlx.errors import FedmlxError
 from fedmlx.learning.local.learner import Product
+from fedmlx.library_internals import dask_client_and_options
 from fedmlx.simulation import remote
 
 log = logging.getLogger(__name__)
@@ -33,33 +34,34 @@ def _perform(key: str, learner: bytes, work: bytes) -> Product:
 class Cluster(Executor):
     """Stands in for Dask's executor, to which it gives only bytes and built-ins, so the scheduler needs no fedmlx.
 
-    The task and the frozen base go to the scheduler once, as a job on whose result all others depend. Workers copy that
-    from each other, and the scheduler makes it again if all who held it are lost.
+    The task and the frozen base go to the scheduler once, as a call on whose result all others depend. Workers copy
+    that from each other, and the scheduler makes it again if all who had it are lost.
     """
 
     def __init__(self, executor: Any) -> None:
-        self._client, self._options = executor._client, executor._kwargs | {"pure": False}  # it has no public way
+        self._client, options = dask_client_and_options(executor)
+        self._options = options | {"pure": False}
         self._where = f"the Dask scheduler at {self._client.scheduler.address if self._client.scheduler else '?'}"
         self._trainer: Any = None
-        self._jobs: set[Future[Product]] = set()
+        self._calls: set[Future[Product]] = set()
         self._failure: FedmlxError | None = None
         self._over = threading.Event()
         threading.Thread(target=self._watch, name="fedmlx-dask", daemon=True).start()
 
     def submit(self, function: Any, parcel: remote.Parcel, /) -> Future[Product]:  # type: ignore[override]
         assert function is remote.perform
-        job = Future[Product]()
-        self._jobs.add(job)
-        job.add_done_callback(self._jobs.discard)
+        future = Future[Product]()
+        self._calls.add(future)
+        future.add_done_callback(self._calls.discard)
         if self._failure:
             raise self._failure
         try:
             theirs = self._sent(parcel)
         except Exception as error:  # of many kinds, by how far the client has got in closing
             raise self._lost() from error
-        theirs.add_done_callback(partial(self._finish, job))
-        job.add_done_callback(lambda _: theirs.release())
-        return job
+        theirs.add_done_callback(partial(self._finish, future))
+        future.add_done_callback(lambda _: theirs.release())
+        return future
 
     def _sent(self, parcel: remote.Parcel) -> Any:
         if self._trainer is not None and self._trainer.cancelled():
@@ -75,12 +77,12 @@ class Cluster(Executor):
         self._over.set()
         self._trainer = None
 
-    def _finish(self, job: Future[Product], theirs: Any) -> None:
+    def _finish(self, future: Future[Product], theirs: Any) -> None:
         with suppress(InvalidStateError):  # it is no longer needed, or has been given up
             try:
-                job.set_result(theirs.result())
+                future.set_result(theirs.result())
             except BaseException as error:
-                job.set_exception(self._explained(error, raised_there=theirs.status == "error"))
+                future.set_exception(self._explained(error, raised_there=theirs.status == "error"))
 
     def _explained(self, error: BaseException, raised_there: bool) -> BaseException:
         if isinstance(error, KilledWorker):
@@ -97,12 +99,12 @@ class Cluster(Executor):
         )
 
     def _watch(self) -> None:
-        """Dask lets a job wait for ever, and the simulation's clock stands still while one does."""
+        """Dask lets a call wait for ever, and the simulation's clock stands still while one does."""
         patience = parse_timedelta(dask.config.get("distributed.scheduler.no-workers-timeout", None)) or _PATIENCE
         none_since = None
         while not self._failure and not self._over.wait(_LOOK_EVERY):
             try:
-                workers = not self._jobs or self._client.nthreads(callback_timeout=_SILENCE)
+                workers = not self._calls or self._client.nthreads(callback_timeout=_SILENCE)
             except Exception:
                 self._failure = self._lost()
                 break
@@ -117,6 +119,6 @@ class Cluster(Executor):
                     f"{self._where} has had no workers for {patience:g} s. Start one with `dask worker ADDRESS`, or "
                     "wait longer with DASK_DISTRIBUTED__SCHEDULER__NO_WORKERS_TIMEOUT=1h"
                 )
-        for job in list(self._jobs) if self._failure else ():
+        for future in list(self._calls) if self._failure else ():
             with suppress(InvalidStateError):
-                job.set_exception(self._failure)
+                future.set_exception(self._failure)

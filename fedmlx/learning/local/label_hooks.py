@@ -4,12 +4,10 @@ A wrapper only looks, unless it finds a fault, and does nothing on another threa
 """
 
 import sys
-import threading
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -18,6 +16,7 @@ import numpy as np
 from fedmlx.learning import datasets
 from fedmlx.learning.local import labels
 from fedmlx.learning.local.labels import Fault, Rule, Watch, local
+from fedmlx.library_internals import END_OF_EVERY_LOSS, Place, wrapped
 
 _BINARY = Rule(lambda y: (y < 0) | (y > 1), "the label {}, but binary_cross_entropy takes labels from 0 to 1")
 _SIGNS = Rule(lambda y: (y == 0) | (np.abs(y) > 1), "the label {}, but hinge_loss takes the labels -1 and 1")
@@ -26,10 +25,6 @@ _RULES = {"binary_cross_entropy": _BINARY, "hinge_loss": _SIGNS, "margin_ranking
 _UNCHECKED_SHAPES = ("hinge_loss", "huber_loss", "log_cosh_loss", "kl_div_loss")
 # `_reduce` sees the labels of MLX's losses. The others index by what they computed, and looking would wait for it.
 _TRUSTED = ("mlx.nn.losses", "mlx.nn.layers.upsample", "mlx_lm.models.")
-
-_Place: TypeAlias = tuple[Any, str]  # a module or class, and a name in it
-_originals: dict[_Place, Any] = {}
-_inside, _lock = Counter[_Place](), threading.Lock()
 
 
 @lru_cache(256)
@@ -195,29 +190,8 @@ def _compare(product: bool, original: Callable[..., Any], one: mx.array, other: 
     return original(one, other)
 
 
-@contextmanager
-def _wrapped(wrappers: Mapping[_Place, Callable[..., Any]]) -> Iterator[None]:
-    """Each is wrapped once, however many are inside: a thread that was given up as hung may never leave."""
-
-    def around(wrapper: Callable[..., Any], original: Any) -> Callable[..., Any]:
-        return lambda *arguments, **options: wrapper(original, *arguments, **options)
-
-    with _lock:
-        for place in wrappers.keys() - _originals.keys():
-            _originals[place] = getattr(*place)
-            setattr(*place, around(wrappers[place], _originals[place]))
-        _inside.update(wrappers.keys())
-    try:
-        yield
-    finally:
-        with _lock:
-            _inside.subtract(wrappers.keys())
-            for place in (place for place in wrappers if not _inside[place]):
-                setattr(*place, _originals.pop(place))
-
-
-_WRAPPERS: dict[_Place, Callable[..., Any]] = {
-    (nn.losses, "_reduce"): _reduce,
+_WRAPPERS: dict[Place, Callable[..., Any]] = {
+    (nn.losses, END_OF_EVERY_LOSS): _reduce,
     (mx, "take"): partial(_take, None),
     (mx, "take_along_axis"): partial(_take, -1),
     (mx, "put_along_axis"): _put,
@@ -228,7 +202,7 @@ _WRAPPERS: dict[_Place, Callable[..., Any]] = {
 
 @contextmanager
 def checking(data: Any, whose: str, training: bool) -> Iterator[Watch]:
-    with _wrapped(_WRAPPERS), labels.watching(Watch(data, whose, training)) as watch:
+    with wrapped(_WRAPPERS), labels.watching(Watch(data, whose, training)) as watch:
         yield watch
 
 
@@ -237,7 +211,7 @@ def checking_shapes(batch: datasets.Batch) -> Iterator[None]:
     """For arithmetic that the task does on this batch's labels. It slows every operation, and one batch is enough."""
     names, local.batch = ("__sub__", "__eq__", "__ne__", "__mul__"), datasets.arrays(batch)[1:]
     try:
-        with _wrapped({(mx.array, name): partial(_compare, name == "__mul__") for name in names}):
+        with wrapped({(mx.array, name): partial(_compare, name == "__mul__") for name in names}):
             yield
     finally:
         local.batch = ()

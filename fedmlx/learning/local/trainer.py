@@ -21,6 +21,7 @@ from fedmlx.learning import datasets, optimizers, schedules, tensors
 from fedmlx.learning.local import label_hooks, labels
 from fedmlx.learning.local.side_effects import Snapshot
 from fedmlx.learning.tensors import Tensors
+from fedmlx.library_internals import scheduled_names
 from fedmlx.task import Context, Task
 
 log = logging.getLogger(__name__)
@@ -92,7 +93,7 @@ class Trainer:
         """What the optimizer has come to hold that a fresh one lacks, and that bears on its steps."""
         now, parts = self.optimizer_state(), getattr(self.optimizer, "optimizers", [self.optimizer])
         moved = (name for name in now if name not in self._fresh or not mx.array_equal(now[name], self._fresh[name]))
-        names = {name.rpartition(".")[2] for name in moved} | {name for part in parts for name in part._schedulers}
+        names = {name.rpartition(".")[2] for name in moved} | {name for part in parts for name in scheduled_names(part)}
         return [] if names == {"step"} and all(type(part) is optim.SGD for part in parts) else sorted(names)
 
     def optimizer_state(self) -> Tensors:
@@ -280,16 +281,16 @@ class Trainer:
 
 def _without_lone_rows(batches: Iterator[datasets.Batch]) -> Iterator[datasets.Batch]:
     """A batch of one row joins the last longer one. If their shapes differ, its row sits out this epoch."""
-    held = lone = None
+    longer = lone = None
     for batch in batches:
         if datasets.rows(batch) > 1:
-            yield from [held] if held else []
-            held = batch
-        elif held:
-            held = datasets.joined(held, batch) or held
+            yield from [longer] if longer else []
+            longer = batch
+        elif longer:
+            longer = datasets.joined(longer, batch) or longer
         else:
             lone = batch
-    if last := held or lone:
+    if last := longer or lone:
         yield last
 
 
