@@ -54,6 +54,7 @@ def noise_multiplier(target: float, delta: float, times: int, sample_rate: float
     plain = float(dp.get_sigma_gaussian(target, delta)) * math.sqrt(times) * (1 + 1e-9)
     if sample_rate == 1:
         return plain
+    # dp-accounting's calibrator stops at other multipliers, which would change the noise of runs that are under way.
     low, high = plain / 2, plain
     while epsilon({Mechanism(low, sample_rate): times}, delta) <= target and low > 0.2:
         low, high = low / 2, low
