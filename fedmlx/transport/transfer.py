@@ -88,7 +88,7 @@ class _Fetch:
 
     def __init__(self, request: Request, assembly: Assembly, path: Path, advanced: Callable[[int], None]) -> None:
         self.request, self.assembly, self.advanced, self._path = request, assembly, advanced, path
-        self.held = 0  # chunks, as the event loop last saw
+        self.position = 0  # chunks, as the event loop last saw
         self.lock, self.whole, self.closed = threading.Lock(), asyncio.Event(), False
 
     def take(self, packet: bytes) -> int | None:
@@ -119,7 +119,7 @@ class Receiver:
     @property
     def position(self) -> tuple[bytes, int] | None:
         """Of an agent's one fetch: the blob, and how many of its chunks are in hand."""
-        return next(((fetch.request.blob, fetch.held) for fetch in self._fetches.values()), None)
+        return next(((fetch.request.blob, fetch.position) for fetch in self._fetches.values()), None)
 
     def echoed(self, peer: str, echo: Echo) -> None:
         self._post(self.requests.echoed(peer, echo, self._clock()))
@@ -140,8 +140,8 @@ class Receiver:
                 arrivals[fetch].append(number)
         for fetch, numbers in arrivals.items():
             self._post(self.requests.arrived(fetch.request, numbers, self._clock()))
-            fetch.held = fetch.assembly.position
-            fetch.advanced(fetch.held)
+            fetch.position = fetch.assembly.position
+            fetch.advanced(fetch.position)
             self._ask(fetch)
         return bool(arrivals)
 

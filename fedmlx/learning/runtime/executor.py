@@ -1,4 +1,4 @@
-"""An executor with one thread, which it replaces if a job outstays a time limit. Python cannot kill a thread."""
+"""An executor with one thread, which it replaces if a call outstays a time limit. Python cannot kill a thread."""
 
 import atexit
 import ctypes
@@ -20,17 +20,17 @@ from fedmlx.errors import FedmlxError
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_TICK = 0.2  # seconds. Time is counted in ticks, so that a process which was suspended is not held to account for it.
+_TICK = 0.2  # seconds. Time is counted in ticks, so that a process which was suspended is not blamed for it.
 
 
 class Hung(FedmlxError):
-    """A job was given up."""
+    """A call was given up."""
 
 
 class WatchedThread(Executor):
     def __init__(self, name: str, initializer: Callable[[], None]) -> None:
         self._name, self._initializer = name, initializer
-        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
         self._watchdog: threading.Thread | None = None
@@ -40,7 +40,7 @@ class WatchedThread(Executor):
 
     def submit(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future = Future[T]()
-        self._jobs.put((future, partial(function, *args, **kwargs)))
+        self._calls.put((future, partial(function, *args, **kwargs)))
         with self._lock:
             if self._thread is None:
                 self._start()
@@ -48,7 +48,7 @@ class WatchedThread(Executor):
 
     @contextmanager
     def limit(self, seconds: float, complaint: str) -> Iterator[None]:
-        """For a job to enter. If it stays longer, its future fails with `Hung`, and later jobs get a new thread."""
+        """For a call to enter. If it stays longer, its future fails with `Hung`, and later calls get a new thread."""
         with self._lock:
             self._left, self._complaint = seconds, complaint
             if self._watchdog is None:
@@ -70,9 +70,9 @@ class WatchedThread(Executor):
     def _serve(self) -> None:
         self._initializer()
         with suppress(SystemExit):
-            while self._thread is threading.current_thread() and (job := self._jobs.get()):
-                self._run(*job)
-                del job  # which may hold a model's worth of arrays
+            while self._thread is threading.current_thread() and (call := self._calls.get()):
+                self._run(*call)
+                del call  # which may hold a model's worth of arrays
 
     def _run(self, future: Future[T], function: Callable[[], T]) -> None:
         if not future.set_running_or_notify_cancel():
@@ -100,13 +100,13 @@ class WatchedThread(Executor):
                 stuck, future, self._left = self._thread.ident, self._running, math.inf
                 error = Hung(self._complaint.replace("{where}", _whereabouts(stuck)))
                 self._start()
-                # This ends a loop at once, and a call that blocks if it ever returns.
+                # This ends a loop at once, and a function that blocks if it ever returns.
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(stuck), ctypes.py_object(SystemExit))
             future.set_exception(error)
 
     def _join(self) -> None:
         if self._thread:
-            self._jobs.put(None)
+            self._calls.put(None)
             self._thread.join()
             self._thread = None
 
