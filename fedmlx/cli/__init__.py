@@ -1,6 +1,7 @@
 """The `fedmlx` command. Only the module of the command that is run is imported, so that it starts at once."""
 
 import io
+import logging
 import sys
 from collections.abc import Iterator, Mapping
 from importlib import import_module
@@ -10,6 +11,8 @@ import typer
 from typer.core import TyperGroup
 
 from fedmlx.errors import FedmlxError
+
+log = logging.getLogger(__name__)
 
 # For each command, the module that has a function of that name, and its line in `fedmlx --help`.
 _COMMANDS = {

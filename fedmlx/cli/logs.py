@@ -8,10 +8,9 @@ import traceback
 
 import msgspec
 
+from fedmlx.cli import log
 from fedmlx.errors import FedmlxError
 from fedmlx.text import printable
-
-log = logging.getLogger(__name__)
 
 
 class _Lines(logging.Formatter):

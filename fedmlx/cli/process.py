@@ -12,7 +12,7 @@ from concurrent.futures import wait
 from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
-from fedmlx.cli import logs
+from fedmlx.cli import log, logs
 
 T = TypeVar("T")
 
@@ -48,7 +48,7 @@ def despite_a_hung_task() -> Iterator[None]:
             _exit(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
         raise
     if hung():
-        logging.getLogger(__name__).warning("the task has not returned, and is left unfinished")
+        log.warning("the task has not returned, and is left unfinished")
         _exit(0)
 
 
@@ -80,7 +80,7 @@ def run(main: Coroutine[Any, Any, T], *, daemon: bool = False) -> T:
             if received:
                 leave(number)
             received.append(number)
-            logging.getLogger(__name__).info("stopping")
+            log.info("stopping")
             task.cancel()
             threading.Timer(_STOP_WITHIN, leave, [number]).start()
 

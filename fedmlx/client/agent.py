@@ -1,6 +1,5 @@
 """The agent as Python programs use it."""
 
-import logging
 import os
 from collections.abc import Coroutine
 from contextlib import AsyncExitStack
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedmlx import files
+from fedmlx.client import log
 from fedmlx.client.conditions import Awake, Conditions
 from fedmlx.client.crashes import LOADING, Crashes
 from fedmlx.client.home import Credentials, Home
@@ -23,8 +23,6 @@ from fedmlx.task import TaskSource
 from fedmlx.transport.mqtt import MqttLink
 from fedmlx.transport.route import Route
 from fedmlx.values import plain
-
-log = logging.getLogger(__name__)
 
 
 class Agent(Service):

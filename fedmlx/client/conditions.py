@@ -1,7 +1,6 @@
 """Training on a lent machine: on mains power, in set hours, under a memory cap, and with no sleep in mid-round."""
 
 import asyncio
-import logging
 import os
 import platform
 import re
@@ -15,11 +14,10 @@ from typing import NoReturn
 import psutil
 
 from fedmlx.causes import Cause
+from fedmlx.client import log
 from fedmlx.errors import FedmlxError
 from fedmlx.learning.runtime import hardware
 from fedmlx.learning.runtime.thread import compute
-
-log = logging.getLogger(__name__)
 
 _INTERVAL = 1.0
 _TIME = r"\s*([01]?\d|2[0-3]|24(?!:[1-5]|:0[1-9])):([0-5]\d)\s*"

@@ -1,13 +1,13 @@
 """The agent's conversation with the coordinator: sessions, heartbeats and repeats, and chunks in both directions."""
 
 import asyncio
-import logging
 import math
 from collections.abc import Callable, Coroutine
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from fedmlx.client import log
 from fedmlx.client.outbox import Outbox
 from fedmlx.client.session import Session
 from fedmlx.concurrency import race, stop, within
@@ -20,8 +20,6 @@ from fedmlx.protocol.messages import Echo, Expired, Goodbye, Heartbeat, Message,
 from fedmlx.text import printable
 from fedmlx.transport.link import Link, Status
 from fedmlx.transport.transfer import Receiver, Sender
-
-log = logging.getLogger(__name__)
 
 _COORDINATOR = "coordinator"  # an agent's only peer
 _FIRST_RETRY = 1.0

@@ -1,7 +1,6 @@
 """Knowing that the task took the last agent down with it, and not running into the same crash for ever."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Literal, TypeAlias
@@ -10,10 +9,9 @@ import msgspec
 
 from fedmlx import files
 from fedmlx.causes import Cause
+from fedmlx.client import log
 from fedmlx.client.home import Home
 from fedmlx.errors import FedmlxError
-
-log = logging.getLogger(__name__)
 
 Doing: TypeAlias = Literal["loading its model and data", "training", "writing its output"]
 LOADING: Doing = "loading its model and data"

@@ -1,17 +1,15 @@
 """The addresses at which a member looks for its federation: its invite's, and those that the coordinator announces."""
 
 import hashlib
-import logging
 
 import msgspec
 
+from fedmlx.client import log
 from fedmlx.client.home import Credentials, Home
 from fedmlx.config.addresses import dialled
 from fedmlx.errors import FedmlxError
 from fedmlx.protocol.invites import BrokerAccess, Invite
 from fedmlx.text import printable
-
-log = logging.getLogger(__name__)
 
 
 class _Record(msgspec.Struct, frozen=True):

@@ -1,7 +1,6 @@
 """Finished work, kept on disk until its verdict, and the client's own state that hangs on that verdict."""
 
 import asyncio
-import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,14 +11,13 @@ from msgspec.structs import replace
 
 from fedmlx import files
 from fedmlx.causes import Cause
+from fedmlx.client import log
 from fedmlx.client.home import Home
 from fedmlx.privacy.local import LocalPrivacy
 from fedmlx.protocol.blobs import Source
 from fedmlx.protocol.messages import Failure, Update, Verdict
 from fedmlx.text import printable
 from fedmlx.transport.transfer import file_source, intact
-
-log = logging.getLogger(__name__)
 
 WITHHELD = Cause("withheld", "it has no update that its privacy allows; its own log says why")
 

@@ -1,6 +1,5 @@
 """The agent's handle on the MLX thread: its task, its data, and the work that it does with them."""
 
-import logging
 import os
 import threading
 import time
@@ -12,6 +11,7 @@ import msgspec
 import numpy as np
 
 from fedmlx import export, jobs
+from fedmlx.client import log
 from fedmlx.config.tables import Client
 from fedmlx.errors import FedmlxError
 from fedmlx.layout import Job
@@ -22,8 +22,6 @@ from fedmlx.protocol.limits import MAX_METRIC_NAME, MAX_METRICS
 from fedmlx.protocol.messages import Assignment, Profile
 from fedmlx.task import Task, TaskSource, configured
 from fedmlx.text import figures
-
-log = logging.getLogger(__name__)
 
 
 class NotNeeded(BaseException):

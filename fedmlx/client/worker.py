@@ -1,13 +1,13 @@
 """What an agent does. It compares the coordinator's latest orders with what it has, and gives each lane its step."""
 
 import asyncio
-import logging
 from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 
 from fedmlx.causes import Cause
+from fedmlx.client import log
 from fedmlx.client.conversation import Conversation
 from fedmlx.client.crashes import Crashes
 from fedmlx.client.home import Credentials, Home
@@ -26,8 +26,6 @@ from fedmlx.protocol.limits import MAX_AWAITED
 from fedmlx.protocol.messages import Activity, Goodbye, Heartbeat, Message, Orders, Welcome
 from fedmlx.text import printable
 from fedmlx.transport.link import Link
-
-log = logging.getLogger(__name__)
 
 
 class Worker:

@@ -1,6 +1,5 @@
 """The coordinator as Python programs use it."""
 
-import logging
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
@@ -14,7 +13,7 @@ from fedmlx import files
 from fedmlx.concurrency import Service, race
 from fedmlx.config import FILE, Config, addresses, parse
 from fedmlx.config.parsing import read, with_functions
-from fedmlx.coordinator import reports
+from fedmlx.coordinator import log, reports
 from fedmlx.coordinator.daemon import open_daemon
 from fedmlx.coordinator.network import brokers
 from fedmlx.coordinator.run import Result, Run
@@ -32,8 +31,6 @@ from fedmlx.protocol.topics import Topics
 from fedmlx.task import TaskSource, configured, lookup
 from fedmlx.transport.mqtt import MqttLink
 from fedmlx.transport.route import Route
-
-log = logging.getLogger(__name__)
 
 ConfigSource: TypeAlias = Mapping[str, Any] | Config | str | os.PathLike[str] | None
 

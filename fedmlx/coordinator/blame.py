@@ -1,7 +1,6 @@
 """Whose fault it is when a round fails or diverges: one client's, or the coordinator's own."""
 
 import asyncio
-import logging
 import math
 import statistics
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from fedmlx.causes import Cause
+from fedmlx.coordinator import log
 from fedmlx.coordinator.rounds.events import Refused
 from fedmlx.coordinator.run import Run
 from fedmlx.coordinator.storage import versions
@@ -22,8 +22,6 @@ from fedmlx.learning.server import screening
 from fedmlx.learning.server.contribution import Contribution
 from fedmlx.learning.server.global_model import Diverged
 from fedmlx.learning.server.tensor_file import TensorFile
-
-log = logging.getLogger(__name__)
 
 _OUTLIER = 1000  # times the usual size. Honest sums over sites of unlike sizes can differ a hundredfold.
 

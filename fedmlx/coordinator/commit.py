@@ -1,12 +1,11 @@
 """The commit of a round: fold, step, evaluate, store, announce."""
 
 import asyncio
-import logging
 from collections.abc import Sequence
 
 from fedmlx import jobs
 from fedmlx.causes import Cause
-from fedmlx.coordinator import blame, planning
+from fedmlx.coordinator import blame, log, planning
 from fedmlx.coordinator.network.fleet import Fleet
 from fedmlx.coordinator.rounds.events import Aborted, Commit, CommitOutcome, Committed, Halted, Refused
 from fedmlx.coordinator.run import Run
@@ -22,8 +21,6 @@ from fedmlx.learning.server.global_model import Diverged
 from fedmlx.learning.server.step import Combined, Round
 from fedmlx.protocol.messages import Verdict
 from fedmlx.text import figures
-
-log = logging.getLogger(__name__)
 
 
 async def commit(run: Run, fleet: Fleet, effect: Commit) -> CommitOutcome:

@@ -3,18 +3,16 @@
 The two meet only in the database, so control needs no port, and is open to whoever can write to the state folder.
 """
 
-import logging
 import time
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
 from fedmlx.config import Config
 from fedmlx.config.parsing import changed, setting
+from fedmlx.coordinator import log
 from fedmlx.coordinator.storage import logs, stored_settings
 from fedmlx.coordinator.storage.store import Store, Transaction
 from fedmlx.errors import FedmlxError
-
-log = logging.getLogger(__name__)
 
 Kind: TypeAlias = Literal["pause", "resume", "stop", "set"]
 

@@ -1,16 +1,14 @@
 """The metric that `evaluation.best` watches: whether anything measures it, and whether it has stopped improving."""
 
-import logging
 from collections.abc import Collection, Sequence
 
 from fedmlx.config import Config
+from fedmlx.coordinator import log
 from fedmlx.coordinator.storage import versions
 from fedmlx.coordinator.storage.store import Store, Transaction
 from fedmlx.errors import FedmlxError, suggest
 from fedmlx.learning.pooling import pooled
 from fedmlx.learning.server.contribution import Contribution
-
-log = logging.getLogger(__name__)
 
 _FROM_CLIENTS = ("train_", "val_")
 _UNMEASURED = 10  # times the patience, for which a run with no total waits for the watched metric's first number

@@ -1,21 +1,19 @@
 """What the daemon does once a second, none of which lies on the path of a round. Above all it writes `status.json`."""
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable
 
 import msgspec
 
 from fedmlx import files
 from fedmlx.causes import Cause
+from fedmlx.coordinator import log
 from fedmlx.coordinator.network.fleet import Fleet
 from fedmlx.coordinator.network.sessions import Sessions
 from fedmlx.coordinator.rounds.state_machine import Rounds
 from fedmlx.coordinator.run import Run
 from fedmlx.errors import listing
 from fedmlx.text import printable
-
-log = logging.getLogger(__name__)
 
 _REMINDER = 300  # seconds
 

@@ -1,11 +1,10 @@
 """What comes after a version: a job that runs once, another round, or the end."""
 
-import logging
 from itertools import takewhile
 from typing import get_args
 
 from fedmlx import jobs
-from fedmlx.coordinator import early_stopping
+from fedmlx.coordinator import early_stopping, log
 from fedmlx.coordinator.budget import Budget
 from fedmlx.coordinator.control import Control
 from fedmlx.coordinator.rounds.events import Plan
@@ -13,8 +12,6 @@ from fedmlx.coordinator.storage import versions
 from fedmlx.coordinator.storage.store import Transaction
 from fedmlx.layout import Job
 from fedmlx.task import Task
-
-log = logging.getLogger(__name__)
 
 
 async def after(head: versions.Version, db: Transaction, task: Task, control: Control, budget: Budget | None) -> Plan:

@@ -10,20 +10,18 @@ A coordinator exits at most once for a failure at one version, since a service m
 After that it stays up. A simulation is `strict`: it has nobody to wait for, so it raises every failure.
 """
 
-import logging
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
 from fedmlx import files
+from fedmlx.coordinator import log
 from fedmlx.coordinator.storage.store import Store
 from fedmlx.errors import FedmlxError
 from fedmlx.learning.runtime.executor import Hung
 from fedmlx.learning.runtime.thread import compute
 from fedmlx.learning.runtime.time_limits import TimeLimits
 from fedmlx.learning.server.global_model import Diverged
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 

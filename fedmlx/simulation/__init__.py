@@ -1,1 +1,5 @@
 """Virtual clients, clock and faults around the real coordinator and agent."""
+
+import logging
+
+log = logging.getLogger(__name__)

@@ -1,6 +1,5 @@
 """Simulated clients on a Dask cluster, which may have no workers, or lose them or its scheduler."""
 
-import logging
 import operator
 import pickle
 import threading
@@ -18,9 +17,7 @@ from distributed import KilledWorker
 from fedmlx.errors import FedmlxError
 from fedmlx.learning.local.learner import LocalResult
 from fedmlx.library_internals import dask_client_and_options
-from fedmlx.simulation import remote
-
-log = logging.getLogger(__name__)
+from fedmlx.simulation import log, remote
 
 _PATIENCE = 30.0  # seconds without a worker, unless Dask's own setting says otherwise
 _SILENCE = 60.0  # seconds without an answer from the scheduler

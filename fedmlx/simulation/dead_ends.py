@@ -1,7 +1,6 @@
 """Ending a simulation that cannot go on, where a real coordinator would wait for someone to step in."""
 
 import asyncio
-import logging
 from collections import Counter
 from collections.abc import Collection
 
@@ -11,8 +10,7 @@ from fedmlx.coordinator.rounds.events import Close, Commit, Effect, Hold
 from fedmlx.coordinator.run import Run
 from fedmlx.coordinator.storage import stored_settings
 from fedmlx.errors import FedmlxError
-
-log = logging.getLogger(__name__)
+from fedmlx.simulation import log
 
 _REFUSALS = 3  # of one client in one round, after which it is not counted on
 _LOOK_EVERY = 5.0  # virtual seconds

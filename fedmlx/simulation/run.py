@@ -1,7 +1,6 @@
 """A whole federation in one process: the real coordinator and agents, over memory, in virtual time."""
 
 import asyncio
-import logging
 import os
 import tempfile
 import time
@@ -27,14 +26,12 @@ from fedmlx.errors import FedmlxError, listing
 from fedmlx.learning.runtime.thread import compute, settle
 from fedmlx.learning.runtime.time_limits import TimeLimits
 from fedmlx.protocol.invites import BrokerAccess
-from fedmlx.simulation import attacks, executors, faults, shards
+from fedmlx.simulation import attacks, executors, faults, log, shards
 from fedmlx.simulation.clock import VirtualLoop
 from fedmlx.simulation.dead_ends import DeadEnds
 from fedmlx.simulation.lines import Network
 from fedmlx.simulation.training import SharedTraining, SimulatedTraining
 from fedmlx.task import Task, TaskSource
-
-log = logging.getLogger(__name__)
 
 
 async def simulate(

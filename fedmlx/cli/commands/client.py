@@ -1,6 +1,5 @@
 """`fedmlx client`."""
 
-import logging
 import shlex
 from contextlib import nullcontext
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedmlx.cli import invite_file as saved_invite
-from fedmlx.cli import logs, process
+from fedmlx.cli import log, logs, process
 from fedmlx.cli.options import CertFile, KeyFile, LogFormat, ProxyUrl
 from fedmlx.client import service
 from fedmlx.client.home import Home
@@ -20,8 +19,6 @@ from fedmlx.task import lookup
 
 if TYPE_CHECKING:
     from fedmlx.client.agent import Agent
-
-log = logging.getLogger(__name__)
 
 # Every other option is passed on as the Agent's argument of the same name.
 _NOT_FOR_THE_AGENT = {"task", "data", "invite", "invite_file", "install_service", "remove_service", "log_format"}

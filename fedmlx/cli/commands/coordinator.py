@@ -1,12 +1,11 @@
 """`fedmlx coordinator`."""
 
-import logging
 from contextlib import ExitStack
 from typing import Annotated
 
 import typer
 
-from fedmlx.cli import logs, process
+from fedmlx.cli import log, logs, process
 from fedmlx.cli.commands.dashboard import TokenFile
 from fedmlx.cli.options import Folder, LogFormat, Overrides, State, state_of, task_and_config
 from fedmlx.concurrency import serve
@@ -36,7 +35,7 @@ def coordinator(
 
             endpoint = access.listen(dashboard, dashboard_token_file, "--dashboard", "--dashboard-token-file")
             stack.enter_context(server.in_thread(place, endpoint, advice.Commands(folder, state)))
-            logging.getLogger(__name__).info("the dashboard is at %s", endpoint.url)
+            log.info("the dashboard is at %s", endpoint.url)
         elif dashboard_token_file:
             raise FedmlxError("--dashboard-token-file has no dashboard to guard; add --dashboard HOST:PORT")
         process.run(serve(Coordinator(task, settings, state=place, stay=stay)), daemon=True)

@@ -1,12 +1,11 @@
 """`fedmlx dashboard`."""
 
-import logging
 from pathlib import Path
 from typing import Annotated, TypeAlias
 
 import typer
 
-from fedmlx.cli import logs, process
+from fedmlx.cli import log, logs, process
 from fedmlx.cli.options import Folder, state_of
 from fedmlx.coordinator.storage.folder import StateFolder
 
@@ -32,6 +31,6 @@ def dashboard(
     from fedmlx.dashboard import access, advice, server
 
     endpoint = access.listen(listen, token_file, "--listen", "--token-file")
-    logging.getLogger(__name__).info("showing %s until Ctrl-C", place)
+    log.info("showing %s until Ctrl-C", place)
     print(endpoint.url, flush=True)
     process.run(server.serve(place, endpoint, advice.Commands(folder, state)), daemon=True)

@@ -24,7 +24,7 @@ def simulate(
     log_format: LogFormat = "text",
 ) -> None:
     """Run the whole federation with no broker. Prints its state folder."""
-    logs.to_stderr(log_format, "fedmlx.client", "fedmlx.coordinator.network.gateway")
+    logs.to_stderr(log_format, "fedmlx.client", "fedmlx.coordinator.joins")
     task, settings = task_and_config(folder, overrides)
     import cloudpickle
 

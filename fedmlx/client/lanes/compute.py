@@ -1,7 +1,6 @@
 """The steps of the lane for MLX work: preparing the model, doing an assignment, and writing the output."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from fedmlx.causes import Cause
+from fedmlx.client import log
 from fedmlx.client.crashes import LOADING, Crashes
 from fedmlx.client.home import Home
 from fedmlx.client.lanes import Step
@@ -23,8 +23,6 @@ from fedmlx.privacy.local import LocalPrivacy
 from fedmlx.protocol.invites import BrokerAccess
 from fedmlx.protocol.messages import Assignment, Profile, Release, Update, Welcome
 from fedmlx.text import figures, printable
-
-log = logging.getLogger(__name__)
 
 
 @dataclass

@@ -1,10 +1,10 @@
 """The steps of the lane for transfers: fetching the model, and getting replies on their way."""
 
-import logging
 from functools import partial
 
 from fedmlx import files
 from fedmlx.causes import Cause
+from fedmlx.client import log
 from fedmlx.client.conversation import Conversation
 from fedmlx.client.home import Home
 from fedmlx.client.lanes import Step
@@ -13,8 +13,6 @@ from fedmlx.learning import differences, tensors
 from fedmlx.learning.runtime.thread import compute
 from fedmlx.protocol.messages import Assignment, Difference, Release
 from fedmlx.text import printable
-
-log = logging.getLogger(__name__)
 
 
 class Transfers:

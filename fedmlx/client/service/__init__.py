@@ -1,7 +1,6 @@
 """Installing an agent as a service of the user's, one for each home, and removing it."""
 
 import hashlib
-import logging
 import os
 import re
 import shlex
@@ -12,12 +11,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fedmlx import files
+from fedmlx.client import log
 from fedmlx.client.home import Credentials, Home
 from fedmlx.client.service.supervisors import Program, supervisor
 from fedmlx.errors import FedmlxError, listing
 from fedmlx.text import client_name, printable
-
-log = logging.getLogger(__name__)
 
 _LABEL = "FEDMLX_SERVICE"  # tells an agent which service it is
 # A service does not inherit the shell's environment. These say where code and models are, and hold no secret.

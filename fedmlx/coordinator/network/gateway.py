@@ -1,12 +1,12 @@
 """A packet is admitted only as a fresh message that a member signed."""
 
-import logging
 import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from fedmlx.causes import Cause
+from fedmlx.coordinator import log
 from fedmlx.coordinator.network.refusals import Refusals
 from fedmlx.coordinator.storage import membership
 from fedmlx.coordinator.storage.store import Store
@@ -18,7 +18,7 @@ from fedmlx.protocol.messages import KINDS, Echo, Expired, Heartbeat, Hello, Mes
 from fedmlx.protocol.topics import Topics
 from fedmlx.transport.link import Link
 
-log = logging.getLogger(__name__)
+_joins = log.getChild("joins")  # which a simulation silences
 
 _COPIED = Cause(
     "home_copied",
@@ -142,13 +142,13 @@ class Gateway:
             who = f" as {hello.name}" if hello.joined and hello.name in self._stranded else ""
             raise BadPacket(cause.code, f"a request to join{who}: {cause}")
         if former := self.by_name.get(hello.name):
-            log.info("%s joined from a new home, and its old keys no longer serve", hello.name)
+            _joins.info("%s joined from a new home, and its old keys no longer serve", hello.name)
             self.reject(former, membership.REPLACED)
             del self.by_id[former.keys.id]
         elif hello.joined:
-            log.warning("%s joined again, so the state folder was restored from a copy that lacks it", hello.name)
+            _joins.warning("%s joined again, so the state folder was restored from a copy that lacks it", hello.name)
         else:
-            log.info("%s joined", hello.name)
+            _joins.info("%s joined", hello.name)
         self._fresh(self.enrol(hello.name, hello.keys), signed, signed.header, now)
 
     def _open(self, member: Member, session: bytes, now: float) -> None:

@@ -1,15 +1,13 @@
 """What is amiss with each client, in words for the operator's log, `fedmlx status` and the client's owner."""
 
-import logging
 import time
 from collections import defaultdict
 from dataclasses import dataclass
 
 from fedmlx.causes import Cause
+from fedmlx.coordinator import log
 from fedmlx.protocol.limits import Allowance
 from fedmlx.protocol.messages import Heartbeat
-
-log = logging.getLogger(__name__)
 
 _AHEAD = Cause(
     "ahead_of_backup",

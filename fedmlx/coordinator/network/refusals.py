@@ -1,14 +1,12 @@
 """The log of what was refused, kept so that no flood can fill it."""
 
-import logging
 import time
 
 from fedmlx.causes import Cause
+from fedmlx.coordinator import log
 from fedmlx.coordinator.storage import logs
 from fedmlx.coordinator.storage.store import Store
 from fedmlx.protocol.limits import Allowance
-
-log = logging.getLogger(__name__)
 
 _QUIET = 60.0  # seconds before the same refusal is logged again
 

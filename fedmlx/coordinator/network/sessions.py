@@ -1,13 +1,13 @@
 """Listening to the clients: what they say becomes events, uploads and downloads, and each is told how things stand."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Callable, Collection, Iterable, Set
 from functools import partial
 
 from fedmlx.causes import Cause
 from fedmlx.concurrency import within
+from fedmlx.coordinator import log
 from fedmlx.coordinator.network.fleet import Fleet
 from fedmlx.coordinator.network.gateway import Admitted, Member
 from fedmlx.coordinator.network.presence import PROBE
@@ -21,8 +21,6 @@ from fedmlx.protocol.envelope import BadPacket
 from fedmlx.protocol.messages import Echo, Failure, Goodbye, Heartbeat, Probe, Update, Verdict, Want
 from fedmlx.text import printable
 from fedmlx.transport.link import Inbox, Status
-
-log = logging.getLogger(__name__)
 
 FAREWELL = 10.0  # seconds that the end of a run waits for a client that is silent
 _UNKNOWN = Verdict(

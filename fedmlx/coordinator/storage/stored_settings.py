@@ -1,6 +1,5 @@
 """The settings of a run: those that its last round had, those in force now, and how they differ."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,11 +10,10 @@ from msgspec.structs import replace
 
 from fedmlx import files
 from fedmlx.config import Config
+from fedmlx.coordinator import log
 from fedmlx.coordinator.storage import logs
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.coordinator.storage.store import Transaction, to_json
-
-log = logging.getLogger(__name__)
 
 Changes: TypeAlias = dict[str, tuple[Any, Any]]  # each key's old and new value
 

@@ -1,7 +1,6 @@
 """The signed chain of versions, and the checkpoints that they point to."""
 
 import hashlib
-import logging
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -12,13 +11,12 @@ import msgspec
 from fedmlx import files
 from fedmlx.causes import Cause
 from fedmlx.config import Config
+from fedmlx.coordinator import log
 from fedmlx.coordinator.storage import assignments, membership
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.coordinator.storage.store import Row, Store, Transaction
 from fedmlx.errors import FedmlxError
 from fedmlx.protocol.keys import Identity
-
-log = logging.getLogger(__name__)
 
 _SELECT = "SELECT v.*, weights_digest, training_digest, metrics, validation, kept"
 _ALL = f"{_SELECT} FROM versions v JOIN checkpoints c ON c.id = v.checkpoint"
