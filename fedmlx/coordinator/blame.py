@@ -44,7 +44,7 @@ async def largest_update(run: Run, failure: Failed, contributions: Sequence[Cont
     return Refused(token, Cause("largest_update", f"it is the round's largest update, and with it {harm}"))
 
 
-class Overshoot:
+class ServerOvershoot:
     """A job's check sees one update, and cannot know whether the server sent its client to where training diverges."""
 
     def __init__(self, run: Run) -> None:

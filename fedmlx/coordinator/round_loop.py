@@ -11,7 +11,7 @@ from fedmlx import files
 from fedmlx.causes import Cause
 from fedmlx.concurrency import within
 from fedmlx.coordinator import planning
-from fedmlx.coordinator.blame import Overshoot
+from fedmlx.coordinator.blame import ServerOvershoot
 from fedmlx.coordinator.commit import commit
 from fedmlx.coordinator.network.fleet import Fleet
 from fedmlx.coordinator.rounds import events
@@ -39,7 +39,7 @@ class RoundLoop:
         changed: Callable[[], None],
     ) -> None:
         self._run, self._fleet, self._rounds, self._queue = run, fleet, rounds, queue
-        self._watch, self._changed, self._overshoot = watch, changed, Overshoot(run)
+        self._watch, self._changed, self._overshoot = watch, changed, ServerOvershoot(run)
         self._clock = asyncio.get_running_loop().time
         self._expected = rounds.expected  # as it is stored
         self._wake_at: float | None = None  # when the rounds next have a deadline

@@ -12,7 +12,7 @@ import numpy as np
 
 from fedmlx.errors import FedmlxError
 from fedmlx.learning import datasets, tensors
-from fedmlx.learning.local import label_hooks, labels
+from fedmlx.learning.local import label_checks, label_hooks
 from fedmlx.task import Task
 
 
@@ -44,7 +44,7 @@ def evaluate(
         return metrics
 
     model.eval()
-    return labels.in_sight(checked)
+    return label_checks.in_sight(checked)
 
 
 def _measured(

@@ -28,9 +28,9 @@ from fedmlx.learning.runtime.time_limits import TimeLimits
 from fedmlx.protocol.invites import BrokerAccess
 from fedmlx.simulation import attacks, executors, faults, log, shards
 from fedmlx.simulation.clock import VirtualLoop
-from fedmlx.simulation.dead_ends import DeadEnds
-from fedmlx.simulation.lines import Network
+from fedmlx.simulation.network import Network
 from fedmlx.simulation.training import SharedTraining, SimulatedTraining
+from fedmlx.simulation.watchdog import Watchdog
 from fedmlx.task import Task, TaskSource
 
 
@@ -114,8 +114,8 @@ def _shards(task: Task, config: Config) -> Mapping[str, Any]:
 
 async def _with_fleet(run: Run, data: Mapping[str, Any], homes: Path, executor: Executor | None) -> Result:
     config, task = run.config, run.model.task
-    rounds, dead_ends = config.rounds, DeadEnds(run, data.keys())
-    dead_ends.check_start()
+    rounds, watchdog = config.rounds, Watchdog(run, data.keys())
+    watchdog.check_start()
     # Every client takes part from round 1, whatever the order in which they happen to join.
     run.control.config = replace(config, rounds=replace(rounds, start_with=rounds.start_with or len(data)))
     network, keep_model = Network(faults.faulty_broker(config), config), config.server.compression != "none"
@@ -133,7 +133,7 @@ async def _with_fleet(run: Run, data: Mapping[str, Any], homes: Path, executor: 
         for name in hostile:
             trainings[name].attack = attack
     slowest = max(training.seconds for training in trainings.values())
-    async with open_daemon(run, network.coordinator(), dead_ends.see) as daemon:
-        watching = dead_ends.watch(daemon, slowest)
+    async with open_daemon(run, network.coordinator(), watchdog.see) as daemon:
+        watching = watchdog.watch(daemon, slowest)
         await race(daemon.run(stay=False), *(worker.run(stay=True) for worker in workers), watching)
     return await run.result()

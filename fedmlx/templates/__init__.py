@@ -10,17 +10,17 @@ from pathlib import Path
 
 from fedmlx import files
 from fedmlx.errors import FedmlxError, listing, suggest
-from fedmlx.templates import facts, patients, sentences, uci_digits
+from fedmlx.templates import sample_facts, sample_patients, sample_sentences, uci_digits
 
 _HALVES = {"a": range(5), "b": range(5, 10)}
 
 # What fills each template's `data` folder.
 SAMPLES: dict[str, Callable[[Path], None]] = {
     "digits": partial(uci_digits.write, clients=_HALVES),
-    "table": patients.write,
+    "table": sample_patients.write,
     "cnn": partial(uci_digits.write, clients=_HALVES, shape=(8, 8, 1)),
-    "moe": sentences.write,
-    "lora": facts.write,
+    "moe": sample_sentences.write,
+    "lora": sample_facts.write,
 }
 
 

@@ -21,7 +21,7 @@ from fedmlx.concurrency import race, within
 from fedmlx.config.addresses import dialled
 from fedmlx.library_internals import mend_partial_writes
 from fedmlx.protocol.invites import BrokerAccess
-from fedmlx.transport.diagnosis import HungUp, LoginRefused, Misfit
+from fedmlx.transport.diagnosis import HungUp, LoginRefused, UnsuitableBroker
 from fedmlx.transport.route import Route
 
 KEEP_ALIVE = 30
@@ -146,7 +146,7 @@ class Connection:
     def _on_subscribe(self, client: Client, _: object, request: int, codes: list[ReasonCode], *more: object) -> None:
         topic = self._unconfirmed.pop(request, None)
         if topic and any(code.is_failure for code in codes):
-            self._close(Misfit(f"refused a subscription to {topic}; its access rules must allow fedmlx/#"))
+            self._close(UnsuitableBroker(f"refused a subscription to {topic}; its access rules must allow fedmlx/#"))
         elif not self._unconfirmed:
             self._answered.set()
 

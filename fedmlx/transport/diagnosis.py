@@ -19,7 +19,7 @@ _GIVE_CERTIFICATE = "--cert-file and --key-file, or on the coordinator broker.ce
 _PROXY_SETTING = "--proxy, or on the coordinator broker.proxy"
 
 
-class Misfit(Exception):
+class UnsuitableBroker(Exception):
     """The broker is there, but will not serve as it is set up."""
 
 
@@ -46,7 +46,7 @@ def diagnose(error: Exception, access: BrokerAccess, route: Route) -> Diagnosis:
     where, tls = f"the broker at {access.url}", error.alert if isinstance(error, HungUp) else error
     if isinstance(error, FedmlxError):
         return Diagnosis(str(error), True)
-    if isinstance(error, Misfit):
+    if isinstance(error, UnsuitableBroker):
         return Diagnosis(f"{where} {error}", True)
     if isinstance(error, LoginRefused) and error.code in _BAD_LOGIN:
         who = f"the login of {access.username!r}" if access.username else "a connection with no login"

@@ -16,7 +16,7 @@ from fedmlx.concurrency import race
 from fedmlx.errors import FedmlxError
 from fedmlx.protocol.invites import BrokerAccess
 from fedmlx.transport.connection import Connection
-from fedmlx.transport.diagnosis import Misfit, diagnose
+from fedmlx.transport.diagnosis import UnsuitableBroker, diagnose
 from fedmlx.transport.link import Inbox, Status
 from fedmlx.transport.pacing import PacedQueue
 from fedmlx.transport.probe import Probe
@@ -94,8 +94,8 @@ class MqttLink:
                 await self._connect(will)
                 log.info("the coordinator is silent at %s, so trying the next address", access.url)
                 self._next_address()
-            except (OSError, Misfit, FedmlxError, UnicodeError) as error:  # PySocks may raise the last
-                if self._up and not isinstance(error, Misfit):
+            except (OSError, UnsuitableBroker, FedmlxError, UnicodeError) as error:  # PySocks may raise the last
+                if self._up and not isinstance(error, UnsuitableBroker):
                     self._complain(f"lost the broker at {access.url}")
                 else:
                     cause, refused = diagnose(error, access, self._route)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from itertools import count
 
 from fedmlx.concurrency import race, within
-from fedmlx.transport.diagnosis import Misfit
+from fedmlx.transport.diagnosis import UnsuitableBroker
 
 _TRIES = 3
 _LIVE_WITHIN = 10
@@ -36,7 +36,7 @@ class Probe:
     async def run(self, send: Callable[[bytes], None]) -> None:
         """`send` publishes to `topic`, to which the connection is subscribed."""
         if not await within(_LIVE_WITHIN, self._echo_small(send)):
-            raise Misfit(f"does not pass on packets to {self.topic}; its access rules must allow fedmlx/#")
+            raise UnsuitableBroker(f"does not pass on packets to {self.topic}; its access rules must allow fedmlx/#")
         await race(self._back[self._size].wait(), self._send_large(send))
 
     async def _send_large(self, send: Callable[[bytes], None]) -> None:
@@ -46,7 +46,7 @@ class Probe:
             send(bytes(self._size))
             await self._echo_small(send)
             await asyncio.sleep(_GRACE + 2 * (clock() - began))
-        raise Misfit(
+        raise UnsuitableBroker(
             f"does not carry packets of {self._size} bytes; lower broker.chunk_size to 1,000 bytes below its packet "
             "cap, or raise the cap, which must be at least 34,000 bytes"
         )

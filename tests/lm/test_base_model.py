@@ -11,7 +11,7 @@ from mlx_lm import utils
 
 from fedmlx import lm
 from fedmlx.learning.local.learner import Learner
-from fedmlx.learning.roles import describe
+from fedmlx.learning.tensor_roles import describe
 from tests.lm import tiny
 
 

@@ -53,7 +53,7 @@ async def test_a_paused_simulation_ends_and_says_how_to_go_on(tmp_path):
 
 
 async def test_a_simulation_that_waits_for_what_cannot_come_ends(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedmlx.simulation.dead_ends._HEARTBEATS", 10)
+    monkeypatch.setattr("fedmlx.simulation.watchdog._HEARTBEATS", 10)
 
     def ask_for_more(row):
         settings = json.dumps({"rounds.min_clients": 3, "rounds.start_with": 3})

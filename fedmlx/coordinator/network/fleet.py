@@ -9,9 +9,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from fedmlx.causes import Cause
+from fedmlx.coordinator.network.client_notices import Notices
 from fedmlx.coordinator.network.downloads import Downloads
 from fedmlx.coordinator.network.gateway import Gateway
-from fedmlx.coordinator.network.notices import Notices
 from fedmlx.coordinator.network.presence import Presence
 from fedmlx.coordinator.network.transfer_progress import TransferProgress
 from fedmlx.coordinator.network.uploads import Uploads

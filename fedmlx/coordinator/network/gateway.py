@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from fedmlx.causes import Cause
 from fedmlx.coordinator import log
-from fedmlx.coordinator.network.refusals import Refusals
+from fedmlx.coordinator.network.refusal_log import Refusals
 from fedmlx.coordinator.storage import membership
 from fedmlx.coordinator.storage.store import Store
 from fedmlx.protocol import abilities, envelope, packets

@@ -8,7 +8,7 @@ import mlx.nn as nn
 import numpy as np
 
 from fedmlx.config.tables import Client
-from fedmlx.learning import roles, tensors
+from fedmlx.learning import tensor_roles, tensors
 from fedmlx.learning.local.trainer import Trainer
 from fedmlx.learning.runtime import hardware
 from fedmlx.task import Context, Task
@@ -32,7 +32,7 @@ def trial(device: str) -> Trial:
     data = rng.random((10 * _BATCH, 784), np.float32), rng.integers(0, 10, 10 * _BATCH)
     context = Context(round=1, name="", rng=rng, settings={}, progress=lambda *share, **numbers: None)
     with hardware.using("cpu", 1):  # so that both devices start from the same bits
-        model = roles.build(task, 0)
+        model = tensor_roles.build(task, 0)
 
     def weights() -> np.ndarray:
         return np.concatenate([np.ravel(value) for value in tensors.flatten(model.parameters()).values()])

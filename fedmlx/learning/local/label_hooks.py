@@ -14,8 +14,8 @@ import mlx.nn as nn
 import numpy as np
 
 from fedmlx.learning import datasets
-from fedmlx.learning.local import labels
-from fedmlx.learning.local.labels import Fault, Rule, Watch, local
+from fedmlx.learning.local import label_checks
+from fedmlx.learning.local.label_checks import Fault, Rule, Watch, local
 from fedmlx.library_internals import END_OF_EVERY_LOSS, Place, wrapped
 
 _BINARY = Rule(lambda y: (y < 0) | (y > 1), "the label {}, but binary_cross_entropy takes labels from 0 to 1")
@@ -202,7 +202,7 @@ _WRAPPERS: dict[Place, Callable[..., Any]] = {
 
 @contextmanager
 def checking(data: Any, whose: str, training: bool) -> Iterator[Watch]:
-    with wrapped(_WRAPPERS), labels.watching(Watch(data, whose, training)) as watch:
+    with wrapped(_WRAPPERS), label_checks.watching(Watch(data, whose, training)) as watch:
         yield watch
 
 

@@ -13,8 +13,8 @@ import numpy as np
 from fedmlx.config.tables import Client
 from fedmlx.errors import FedmlxError, listing
 from fedmlx.layout import SHARED, Job, Layout
-from fedmlx.learning import datasets, evaluation, roles, tensors
-from fedmlx.learning.local import label_hooks, labels
+from fedmlx.learning import datasets, evaluation, tensor_roles, tensors
+from fedmlx.learning.local import label_checks, label_hooks
 from fedmlx.learning.local.side_effects import Snapshot
 from fedmlx.learning.local.trainer import StartAgain, Trainer
 from fedmlx.learning.tensors import Tensors
@@ -57,15 +57,15 @@ class Learner:
 
     def __init__(self, task: Task, seed: int, personal: Sequence[str]) -> None:
         self.task = task
-        self.model = roles.build(task, seed)
-        self.layout = roles.describe(task, self.model, personal)
+        self.model = tensor_roles.build(task, seed)
+        self.layout = tensor_roles.describe(task, self.model, personal)
         parameters = tensors.flatten(self.model.parameters())
         self.base = {name: parameters[name] for name in self.layout.named("fixed", "personal")}
         self._trainer: Trainer | None = None
-        self._resting = roles.resting(task, self.model, personal).values()
+        self._resting = tensor_roles.resting(task, self.model, personal).values()
         self._trainings = 0
         self._warned: set[str] = set()
-        for surprise in roles.surprises(self.model):
+        for surprise in tensor_roles.surprises(self.model):
             log.warning("%s", surprise)
 
     def compare(self, theirs: Layout, fetchable: Sequence[str]) -> list[str]:
@@ -103,7 +103,7 @@ class Learner:
 
         while True:
             with suppress(StartAgain):
-                return labels.in_sight(once)
+                return label_checks.in_sight(once)
 
     def validate(self, work: Work, examples: int | float) -> LocalResult:
         """Measure the model on the client's held-out data, if it has any."""

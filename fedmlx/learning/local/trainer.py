@@ -18,7 +18,7 @@ from mlx.utils import tree_map, tree_map_with_path
 from fedmlx.config.tables import Client
 from fedmlx.errors import FedmlxError, listing
 from fedmlx.learning import datasets, optimizers, schedules, tensors
-from fedmlx.learning.local import label_hooks, labels
+from fedmlx.learning.local import label_checks, label_hooks
 from fedmlx.learning.local.side_effects import Snapshot
 from fedmlx.learning.tensors import Tensors
 from fedmlx.library_internals import scheduled_names
@@ -211,7 +211,7 @@ class Trainer:
             result, checks = error, []
         if isinstance(result, ValueError) and _ONE_ROW in str(result):
             raise result
-        watch = labels.local.watch
+        watch = label_checks.local.watch
         fault = next((fault for check in checks if watch and (fault := watch.fault(*check))), None)
         if fault or isinstance(result, Exception):  # a true error will come up again uncompiled
             self._stop_compiling(fault.error if fault else result)
@@ -223,7 +223,7 @@ class Trainer:
 
         An error, as from a loss that reads a value, is returned: raised, it would leave placeholders in the model.
         """
-        with labels.deferring() as checks:
+        with label_checks.deferring() as checks:
             try:
                 return self._step(*arguments), checks
             except Exception as error:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from fedmlx.config import Config
 from fedmlx.errors import FedmlxError, listing
 from fedmlx.layout import SHARED, Layout
-from fedmlx.learning import datasets, evaluation, roles, tensors
+from fedmlx.learning import datasets, evaluation, tensor_roles, tensors
 from fedmlx.learning.runtime import hardware
 from fedmlx.learning.server import initial_weights
 from fedmlx.learning.tensors import Tensors
@@ -44,14 +44,14 @@ class Checkpoint:
 class GlobalModel:
     def __init__(self, task: Task, config: Config) -> None:
         self.task, self.config = task, config
-        self.module = roles.build(task, config.seed)
-        self.frozen_statistics = roles.frozen_statistics(task, self.module, config.model.personal)
+        self.module = tensor_roles.build(task, config.seed)
+        self.frozen_statistics = tensor_roles.frozen_statistics(task, self.module, config.model.personal)
         self._describe()
         self._test_data: object = None
         self.warm: list[str] = []  # the tensors that model.weights changed, which `prepare` must not overwrite
 
     def _describe(self) -> None:
-        self.layout = roles.describe(self.task, self.module, self.config.model.personal)
+        self.layout = tensor_roles.describe(self.task, self.module, self.config.model.personal)
         parameters = tensors.flatten(self.module.parameters())
         self._base = {name: parameters[name] for name in self.layout.named("fixed", "personal")}
 

@@ -12,7 +12,7 @@ import numpy as np
 from fedmlx.config import Config
 from fedmlx.errors import FedmlxError, listing
 from fedmlx.layout import SHARED, Layout, mismatches
-from fedmlx.learning import differences, optimizers, rules, schedules, tensors
+from fedmlx.learning import model_differences, optimizers, rules, schedules, tensors
 from fedmlx.learning.runtime import hardware
 from fedmlx.learning.server import screening
 from fedmlx.learning.server.contribution import Contribution
@@ -76,7 +76,7 @@ def take(round: Round) -> Combined:
         if setting == "none":
             published = {name: value.astype(weights[name].dtype) for name, value in masters.items()}
         else:
-            published, parts = differences.towards(setting, weights, masters)
+            published, parts = model_differences.towards(setting, weights, masters)
             difference = {name: value for name, value in weights.items() if name not in masters} | parts
         lossy = (name for name in masters if difference or weights[name].dtype != mx.float32)
         training |= {_MASTER + name: masters[name] for name in lossy} | tensors.prefixed(_RULE, context.state)

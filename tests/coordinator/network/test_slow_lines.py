@@ -13,7 +13,7 @@ from fedmlx import FedmlxError, Task, simulate
 from fedmlx.concurrency import race, stop
 from fedmlx.protocol import packets
 from fedmlx.protocol.messages import Orders, Want
-from fedmlx.simulation.lines import Line
+from fedmlx.simulation.network import Line
 from fedmlx.transport.memory import MemoryLink
 from fedmlx.transport.pacing import PacedQueue
 from tests.support.rig import bits, query, rig, until, virtual

@@ -9,7 +9,7 @@ import pytest
 from fedmlx import Task
 from fedmlx.causes import Cause
 from fedmlx.protocol import packets
-from fedmlx.simulation.lines import Line
+from fedmlx.simulation.network import Line
 from tests.coordinator.network.test_slow_lines import OUTSIDE, TASK, PacedLink, chunks, config, line, model, now, train
 from tests.support.rig import bits, query, rig, until, virtual
 

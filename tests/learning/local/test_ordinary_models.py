@@ -14,7 +14,7 @@ import pytest
 
 from fedmlx import FedmlxError, Schema, Task, export, parameters, simulate
 from fedmlx.layout import Layout
-from fedmlx.learning import roles
+from fedmlx.learning import tensor_roles
 from fedmlx.learning.local.learner import Learner
 from tests.learning.test_model_state import changed, flat
 from tests.learning.test_optimizers import X, Y, alone, descend
@@ -350,7 +350,7 @@ async def test_a_client_whose_schema_means_something_else_is_told_how(tmp_path, 
 
 def test_a_layout_from_a_release_that_sends_no_schema_still_matches():
     task = Task(linear.model, linear.loss, schema=Schema(**OURS))
-    sent = msgspec.to_builtins(roles.describe(task, linear.model(), []))
+    sent = msgspec.to_builtins(tensor_roles.describe(task, linear.model(), []))
     del sent["schema"]
     assert Learner(task, 0, []).compare(msgspec.convert(sent, Layout), []) == []
 

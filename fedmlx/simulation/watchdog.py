@@ -18,7 +18,7 @@ _HEARTBEATS = 200  # for which nothing may happen, beyond what training and the 
 _NOT_IN_THE_RESULT = ("task", "broker.", "checkpoints.")
 
 
-class DeadEnds:
+class Watchdog:
     def __init__(self, run: Run, clients: Collection[str]) -> None:
         self._run, self._clients, self._state = run, clients, run.store.folder.path
         self._refused: Counter[str] = Counter()
