@@ -6,11 +6,11 @@ Nothing reads the words. They travel and are stored apart from the code, in the 
 from itertools import islice
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from fedmlx.text import printable
 
-_MOST_VALUES, _LONGEST = 8, 64
+_MOST_VALUES, _LONGEST, _MOST_BYTES = 8, 64, 256
 
 
 class Cause(Struct, frozen=True, omit_defaults=True):
@@ -34,7 +34,8 @@ class Cause(Struct, frozen=True, omit_defaults=True):
             for name, value in islice(self.values.items(), _MOST_VALUES)
             if isinstance(value, str | float) or (isinstance(value, int) and abs(value) < 2**63)  # as msgpack allows
         }
-        return Cause(printable(self.code, _LONGEST), values=values) if self.code else None
+        short = values if len(msgpack.encode(values)) <= _MOST_BYTES else {}
+        return Cause(printable(self.code, _LONGEST), values=short) if self.code else None
 
     @classmethod
     def received(cls, words: str, coded: "Cause | None", limit: int = 500) -> "Cause":

@@ -31,10 +31,11 @@ async def commit(run: Run, fleet: Fleet, effect: Commit) -> CommitOutcome:
     traffic = (sum(c.size for c in contributions), fleet.downloads.model_bytes_sent)
 
     # Fold and step. A job that leaves the model alone gives None.
-    if odd := await asyncio.to_thread(job.compare, contributions):
+    needed = contributions or not plan.optional  # a round goes on even if its secret draw came to nothing
+    if needed and (odd := await asyncio.to_thread(job.compare, contributions)):
         return Aborted(tuple(Refused(token, cause) for token, cause in odd.items()))
     try:
-        combined = await _combine(run, job, contributions, plan.round)
+        combined = await _combine(run, job, contributions, plan.round) if needed else None
     except Failed as failure:
         if refusal := await blame.largest_update(run, failure, contributions):
             return Aborted((refusal,))
@@ -43,8 +44,10 @@ async def commit(run: Run, fleet: Fleet, effect: Commit) -> CommitOutcome:
 
     # Evaluate, and write the checkpoint's files, which count only once the transaction below names them.
     if combined:
-        central = await run.evaluate(combined.checkpoint, f"{planning.described(plan)} has no central metrics")
-        await run.watched.check_round(run.config, contributions, central)
+        same, consequence = combined.checkpoint is run.checkpoint, f"{planning.described(plan)} has no central metrics"
+        central = run.head.metrics if same else await run.evaluate(combined.checkpoint, consequence)
+        if job.when == "rounds":
+            await run.watched.check_round(run.config, contributions, central)
         saved = await checkpoints.save(run.store, combined.checkpoint)
 
     # Store, in one transaction.

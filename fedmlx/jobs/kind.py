@@ -10,12 +10,14 @@ from fedmlx.layout import Layout
 from fedmlx.learning.local.learner import Learner, LocalResult, Work
 from fedmlx.learning.server.contribution import Contribution
 from fedmlx.learning.server.step import Combined, Round
+from fedmlx.learning.server.tensor_file import TensorFile
 from fedmlx.task import Task
 
 
 class JobKind(ABC):
     # A job "before" round 1 or "after" the last round runs once, and asks every client that is online. One that comes
-    # before waits for rounds.min_clients of them. One that comes after makes do with those that are there.
+    # before waits for rounds.min_clients of them. One that comes after makes do with those that are there,
+    # and if none delivers, it ends with no call of `compare` or `combine`.
     when: Literal["before", "rounds", "after"]
     validates = False  # whether its updates report on held-out data, which the commit then pools
 
@@ -25,14 +27,14 @@ class JobKind(ABC):
 
     @abstractmethod
     def perform(self, learner: Learner, work: Work, examples: int | float) -> LocalResult:
-        """On a client, whose data is `work.data`. `learner.restore` puts the assigned version in `learner.model`."""
+        """On a client. `learner.restore(work.weights, work.state)` makes `learner.model` the assigned version."""
 
     def size_limit(self, layout: Layout, compression: str) -> int:
         """The most bytes of tensors that an update may have. With 0 it has none, and is not given to `check`."""
         return 0
 
-    def check(self, contribution: Contribution, layout: Layout) -> Cause | None:
-        """Why its tensors are refused, if they are. They may come from a faulty or hostile client."""
+    def check(self, contribution: Contribution, file: TensorFile, layout: Layout) -> Cause | None:
+        """Why its tensors are refused, if they are. `file` is well formed, but a hostile client may have filled it."""
         return None
 
     def compare(self, contributions: Sequence[Contribution]) -> dict[str, Cause]:
@@ -44,5 +46,5 @@ class JobKind(ABC):
         return None
 
     def combine(self, round: Round) -> Combined | None:
-        """On the coordinator. `Combined(round.before, metrics)` only records figures, and None not even those."""
+        """On the coordinator, to give the next checkpoint. That may be `round.before`, with figures to add to its own."""
         return None

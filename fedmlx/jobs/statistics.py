@@ -45,8 +45,7 @@ class Statistics(JobKind):
     def size_limit(self, layout: Layout, compression: str) -> int:
         return MAX_STATISTICS
 
-    def check(self, contribution: Contribution, layout: Layout) -> Cause | None:
-        file = TensorFile.checked(contribution.tensors)
+    def check(self, contribution: Contribution, file: TensorFile, layout: Layout) -> Cause | None:
         if empty := [name for name, shape in file.shapes.items() if 0 in shape]:
             return Cause("wrong_shapes", f"{listing(empty)} holds no numbers")
         allowed = dict.fromkeys(file.shapes, ("F64", 1e100))

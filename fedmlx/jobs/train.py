@@ -46,7 +46,7 @@ class Train(JobKind):
             for part, dtype in own.parts(shape).values()
         )
 
-    def check(self, contribution: Contribution, layout: Layout) -> Cause | None:
+    def check(self, contribution: Contribution, file: TensorFile, layout: Layout) -> Cause | None:
         expected: dict[str, Shape] = {}
         allowed = {}
         for name, (own, shape) in screening.codecs(layout, contribution.compression).items():
@@ -55,7 +55,7 @@ class Train(JobKind):
             bounds = {":places": math.prod(shape) - 1, ":scales": bound / _LARGEST_CODE, ":codes": None}
             for suffix, (part, dtype) in own.parts(shape).items():
                 expected[name + suffix], allowed[name + suffix] = part, (dtype, bounds.get(suffix, bound))
-        if (file := TensorFile.checked(contribution.tensors)).shapes != expected:
+        if file.shapes != expected:
             ours, theirs = ({name: list(shape) for name, shape in side.items()} for side in (expected, file.shapes))
             wrong = listing(mismatches(ours, theirs, "in the update"), 3, "; ")
             return Cause("wrong_shapes", f"its tensors do not fit the model: {wrong}")

@@ -22,7 +22,7 @@ class _Problems:
     advice: Cause | None = None  # on why its work is being lost
     trouble: Cause | None = None  # why its agent last ended
     ahead: bool = False  # of this state folder
-    logged: Cause | None = None
+    logged: str | None = None
 
 
 class Notices:
@@ -64,6 +64,6 @@ class Notices:
 
     def _warn(self, name: str, cause: Cause) -> None:
         """Neither a large fleet nor one member can fill the log. `status` has what is left out."""
-        if cause != self._clients[name].logged and self._warnings.spend(1, time.monotonic()):
-            self._clients[name].logged = cause
+        if cause.words != self._clients[name].logged and self._warnings.spend(1, time.monotonic()):
+            self._clients[name].logged = cause.words
             log.warning("%s: %s", name, cause)

@@ -13,7 +13,7 @@ from fedmlx.coordinator.rounds.events import Delivered, Event, Refused
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.layout import Layout
 from fedmlx.learning.server.contribution import Contribution
-from fedmlx.learning.server.tensor_file import Unreadable
+from fedmlx.learning.server.tensor_file import TensorFile, Unreadable
 from fedmlx.protocol.blobs import Manifest
 from fedmlx.protocol.messages import Assignment, Update
 from fedmlx.transport.transfer import Receiver, intact
@@ -53,7 +53,7 @@ class Uploads:
         earlier = self._uploads.get(update.token)
         if earlier and (earlier.whole or earlier.blob == update.blob):
             return
-        if fault := update.fault() or self._misfit(assignment, update):
+        if fault := update.fault() or self._mismatch(assignment, update):
             self._emit(Refused(update.token, fault))
             return
         if earlier and earlier.task:  # the agent has restarted, and offers it under a new key
@@ -88,7 +88,7 @@ class Uploads:
         upload = self._uploads[update.token] = _Upload(contribution, update.blob)
         return upload
 
-    def _misfit(self, assignment: Assignment, update: Update) -> Cause | None:
+    def _mismatch(self, assignment: Assignment, update: Update) -> Cause | None:
         blob, limit = update.blob, self._size_limit(assignment.job, assignment.settings["compression"])
         if update.version != (assigned := assignment.model.version):
             words = f"it was made from version {update.version}, not from {assigned} as assigned"
@@ -112,7 +112,7 @@ class Uploads:
 
     def _check(self, contribution: Contribution, job: str) -> Cause | None:
         try:
-            fault = jobs.kind(job).check(contribution, self._layout)
+            fault = jobs.kind(job).check(contribution, TensorFile.checked(contribution.tensors), self._layout)
         except Unreadable as error:
             return Cause("bad_tensors", f"it is not a safetensors file: {error}")
         if not fault:

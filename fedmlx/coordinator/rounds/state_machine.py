@@ -21,6 +21,7 @@ from fedmlx.coordinator.rounds.events import Assign, Close, Commit, Effect, Even
 from fedmlx.coordinator.rounds.selection import derive, draw
 from fedmlx.coordinator.rounds.stragglers import Stragglers
 from fedmlx.errors import listing
+from fedmlx.text import printable
 
 GRACE = 30.0  # seconds that clients get to come back after a restart or a lost broker
 _LONGEST_REST = 60.0
@@ -289,7 +290,8 @@ class Rounds:
         """The client rests before it is asked again in this round, for longer each time."""
         rest = min(2 * self._rests.get(assignment.client, (0.5, 0.0))[0], _LONGEST_REST)
         self._rests[assignment.client] = (rest, now + rest)
-        return self._close(assignment, "refused", Cause.received(cause.words, cause, 400))  # it may quote the client
+        words = printable(cause.words, 400)  # they may quote the client
+        return self._close(assignment, "refused", replace(cause, words=words))
 
     def _close(self, assignment: OpenAssignment, outcome: Literal["not_needed", "refused"], cause: Cause) -> Close:
         del self.assignments[assignment.token]

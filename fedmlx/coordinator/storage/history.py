@@ -12,7 +12,7 @@ FORBID_WRITES = "PRAGMA query_only = 1"
 
 CLIENTS = "SELECT name, hardware, revoked FROM clients ORDER BY name"
 LATEST_CHANGES = "SELECT * FROM changes ORDER BY id DESC LIMIT 50"
-LATEST_REFUSALS = "SELECT * FROM refusals ORDER BY last DESC LIMIT 20"
+LATEST_REFUSALS = "SELECT client, reason, count, last, cause FROM refusals ORDER BY last DESC LIMIT 20"
 REFUSAL_COUNT = "SELECT coalesce(sum(count), 0) FROM refusals"
 UPDATES_BETWEEN = (
     "SELECT committed, client, round, examples, norm, angle FROM assignments JOIN updates USING (token) "

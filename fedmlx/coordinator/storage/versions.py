@@ -249,6 +249,8 @@ async def prune(db: Transaction, config: Config) -> set[int]:
 
 async def rollback(store: Store, number: int) -> None:
     """Make a kept round the newest again. Later rounds leave the history, but not the chain."""
+    async with store.reading() as db:
+        await choose(db, number)  # so that a mistake does not migrate the folder
     async with store.locked():
         async with store.writing() as db:
             target, now = await choose(db, number), time.time()

@@ -29,6 +29,8 @@ Alteration: TypeAlias = Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]]
 
 @dataclass(frozen=True, kw_only=True)
 class Work:
+    """An assignment, with all that a client needs to do it."""
+
     job: Job
     round: int
     name: str
@@ -36,9 +38,9 @@ class Work:
     settings: Client
     weights: Path | bytes
     state: bytes | None  # what this client kept from its last accepted update
-    data: Any
-    validation: Any
-    progress: Callable[..., None]
+    data: Any  # to train on, as the task loads it. `datasets.batches` cuts it up.
+    validation: Any  # the held-out data, or None
+    progress: Callable[..., None]  # to call often, since it raises once the work is no longer needed
     alter: Alteration | None = None
 
 
@@ -48,8 +50,8 @@ class LocalResult:
     metrics: dict[str, float] = field(default_factory=dict)
     validation_examples: int | float = 0
     validation: dict[str, float] = field(default_factory=dict)
-    update: bytes | None = None
-    state: bytes | None = None
+    update: bytes | None = None  # tensors for the coordinator, in safetensors form
+    state: bytes | None = None  # for the client to keep, if the update is accepted
 
 
 class Learner:

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, deserialize, safe_open
 
 from fedmlx.layout import Shape
 
-_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I8": "i1", "U32": "<u4"}
+_DTYPES = {f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "fiu" for size in (1, 2, 4, 8)}  # as "F32": "<f4"
 
 
 class Unreadable(Exception):

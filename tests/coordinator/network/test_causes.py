@@ -56,6 +56,7 @@ CLAIMS = [
     (Cause("diverged", "other words", {"tensor": [1], "size": "x"}), {"code": "diverged", "values": {"size": "x"}}),
     (Cause("diverged", values={"size": math.nan, "raw": b"\0"}), {"code": "diverged", "values": {"size": None}}),
     (Cause("\x1b" + "c" * 999, values={"\n": "v" * 999}), {"code": f" {'c' * 62}…", "values": {" ": f"{'v' * 63}…"}}),
+    (Cause("long", values={str(n): "\N{SNOWMAN}" * 64 for n in range(2)}), {"code": "long"}),
     (Cause("many", values={str(n): n for n in range(999)}), {"code": "many", "values": {str(n): n for n in range(8)}}),
 ]
 

@@ -82,6 +82,8 @@ async def test_only_the_holder_of_the_lock_migrates(state):
         assert len(await reports.history(store)) == 2 and (await audit.examine(store)).problems == []
         with folder.locked(), pytest.raises(FedmlxError, match="a coordinator is running"):
             await versions.rollback(store, 1)
+        with pytest.raises(FedmlxError, match="round 9 is not kept"):
+            await versions.rollback(store, 9)
         assert format_of(state) == 1
         await versions.rollback(store, 1)
         assert format_of(state) == 2 and (await audit.examine(store)).problems == []
