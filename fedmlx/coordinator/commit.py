@@ -9,7 +9,7 @@ from fedmlx.coordinator import blame, log, planning
 from fedmlx.coordinator.network.fleet import Fleet
 from fedmlx.coordinator.rounds.events import Aborted, Commit, CommitOutcome, Committed, Halted, Refused
 from fedmlx.coordinator.run import Run
-from fedmlx.coordinator.storage import assignments, checkpoints, membership, versions
+from fedmlx.coordinator.storage import assignments, chain, checkpoints, membership, versions
 from fedmlx.coordinator.storage.store import Transaction
 from fedmlx.coordinator.user_code import Failed
 from fedmlx.jobs.kind import JobKind
@@ -63,7 +63,7 @@ async def commit(run: Run, fleet: Fleet, effect: Commit) -> CommitOutcome:
             await saved.record(db, {**combined.metrics, **(central or {}), **spent}, evaluated=central is not None)
             await run.settings.store(db)
             await assignments.note_alignments(db, tokens, combined.alignments)
-        run.head = await versions.append(
+        run.head = await chain.append(
             db,
             run.store.folder.identity,
             parent=run.head.id,

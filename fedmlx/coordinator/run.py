@@ -16,7 +16,7 @@ from fedmlx.coordinator.budget import Budget, open_budget
 from fedmlx.coordinator.control import Control
 from fedmlx.coordinator.early_stopping import WatchedMetric
 from fedmlx.coordinator.rounds.events import Plan
-from fedmlx.coordinator.storage import assignments, checkpoints, versions
+from fedmlx.coordinator.storage import assignments, chain, checkpoints, versions
 from fedmlx.coordinator.storage.store import Store, Transaction
 from fedmlx.coordinator.storage.stored_settings import StoredSettings
 from fedmlx.coordinator.user_code import Failed, UserCode
@@ -93,7 +93,7 @@ class Run:
             await db.put("warm", self.model.warm)
             await self.settings.store(db)
             await saved.record(db, metrics or {}, evaluated=metrics is not None)
-            self.head = await versions.append(
+            self.head = await chain.append(
                 db, folder.identity, parent=None, kind="start", number=0, checkpoint=saved.id, now=self.wall()
             )
 

@@ -34,7 +34,7 @@ class JobKind(ABC):
         return 0
 
     def check(self, contribution: Contribution, file: TensorFile, layout: Layout) -> Cause | None:
-        """Why its tensors are refused, if they are. `file` is well formed, but a hostile client may have filled it."""
+        """Why its tensors are refused, if they are. `file` is well formed, but its content may be hostile."""
         return None
 
     def compare(self, contributions: Sequence[Contribution]) -> dict[str, Cause]:
@@ -46,5 +46,5 @@ class JobKind(ABC):
         return None
 
     def combine(self, round: Round) -> Combined | None:
-        """On the coordinator, to give the next checkpoint. That may be `round.before`, with figures to add to its own."""
+        """On the coordinator. The checkpoint may be `round.before` itself, whose figures the metrics then join."""
         return None

@@ -6,7 +6,7 @@ import pytest
 
 from fedmlx import Task, parameters, simulate
 from fedmlx.coordinator import reports
-from fedmlx.coordinator.storage import versions
+from fedmlx.coordinator.storage import chain
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.coordinator.storage.store import open_store
 from tests.support.failing import ROWS, SHARDS, Failing, count
@@ -105,5 +105,5 @@ async def test_best_says_so_when_a_better_round_is_no_longer_kept(tmp_path, capl
     task = measuring(lambda w, data: {"loss": [9, 2, 8, 7, 1][int(w)]})
     await simulate(task, SHARDS, config(4, evaluation={"data": ROWS}, checkpoints={"keep": 2}), state=tmp_path)
     async with open_store(StateFolder(tmp_path)) as store:
-        await versions.rollback(store, 3)
+        await chain.rollback(store, 3)
     assert parameters(tmp_path, "best")["w"].item() == 3 and "round 1 had a better loss" in caplog.text

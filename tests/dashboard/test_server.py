@@ -14,7 +14,7 @@ import safetensors.numpy
 from prometheus_client.parser import text_string_to_metric_families
 
 from fedmlx.cli.options import with_store
-from fedmlx.coordinator.storage import versions
+from fedmlx.coordinator.storage import chain
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.dashboard.access import listen
 from fedmlx.errors import FedmlxError
@@ -47,7 +47,7 @@ def test_a_page_is_sent_only_what_is_new_and_still_agrees_with_the_history_after
     held = agrees(held, page := content(url, f"seen={page['cursor']}"), history)
     assert [row["round"] for row in page["rounds"]] == [6, 7, 8]  # round 6 has been validated anew
 
-    with_store(state.parent, state, lambda store: versions.rollback(store, 6))
+    with_store(state.parent, state, lambda store: chain.rollback(store, 6))
     held = agrees(held, page := content(url, f"seen={page['cursor']}"), history[:6])
     redone = simulate(state, 7, client={"learning_rate": 0.01}).history
     assert redone[6]["metrics"] != history[6]["metrics"]

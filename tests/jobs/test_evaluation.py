@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from fedmlx import FedmlxError, Task, parameters, simulate
-from fedmlx.coordinator.storage import versions
+from fedmlx.coordinator.storage import chain
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.coordinator.storage.store import open_store
 from tests.support import linear
@@ -132,7 +132,7 @@ async def test_statistics_that_two_clients_dispute_are_asked_for_again_even_afte
     with pytest.raises(FedmlxError, match="a's is refused: its statistics have other names or shapes"):
         await simulate(centred(lambda data: {"sum": data[0]}), shards, linear.config(1), state=tmp_path)
     async with open_store(StateFolder(tmp_path)) as store:
-        await versions.rollback(store, 0)
+        await chain.rollback(store, 0)
     task = centred(lambda data: {"sum": mx.ones(3), "rows": 1})
     assert (await simulate(task, shards, linear.config(1), state=tmp_path)).model.mean.tolist() == [1, 1, 1]
 

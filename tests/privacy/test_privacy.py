@@ -20,7 +20,7 @@ from fedmlx.concurrency import stop
 from fedmlx.config import parse
 from fedmlx.coordinator import reports
 from fedmlx.coordinator.rounds import selection
-from fedmlx.coordinator.storage import versions
+from fedmlx.coordinator.storage import chain
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.coordinator.storage.store import open_store
 from fedmlx.privacy import accounting, noise
@@ -153,7 +153,7 @@ async def test_what_was_released_stays_spent_across_restarts_and_rollbacks(tmp_p
     privacy = PLAIN | {"epsilon": exact_epsilon(2, 5) + 0.01}
     await scripted.run(np.ones((2, 2)), 3, state=tmp_path, privacy=privacy)
     async with open_store(StateFolder(tmp_path)) as store:
-        await versions.rollback(store, 1)
+        await chain.rollback(store, 1)
         assert (await reports.status(store))["privacy"]["epsilon"] == pytest.approx(exact_epsilon(2, 3))
     for _ in range(2):
         history = (await scripted.run(np.ones((2, 2)), 99, state=tmp_path, privacy=privacy)).history

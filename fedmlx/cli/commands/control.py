@@ -9,7 +9,7 @@ import typer
 from fedmlx.cli.options import Folder, State, state_of, with_store
 from fedmlx.config.parsing import assigned
 from fedmlx.coordinator import control
-from fedmlx.coordinator.storage import versions
+from fedmlx.coordinator.storage import chain
 from fedmlx.coordinator.storage.folder import StateFolder
 
 
@@ -53,5 +53,5 @@ def rollback(
     state: State = None,
 ) -> None:
     """Go back to a kept round, with its optimizer state. Stop the coordinator first."""
-    with_store(folder, state, lambda store: versions.rollback(store, number))
+    with_store(folder, state, lambda store: chain.rollback(store, number))
     print(f"The run is back at round {number}; `fedmlx coordinator` goes on from there.")

@@ -12,9 +12,9 @@ import msgspec
 from msgspec import Struct
 
 from fedmlx import files
-from fedmlx.coordinator.storage import audit_queries, membership, versions
+from fedmlx.coordinator.storage import audit_queries, chain, membership
+from fedmlx.coordinator.storage.chain import Record, RecordedUpdate, sha256
 from fedmlx.coordinator.storage.store import Row, Store, Transaction, to_json
-from fedmlx.coordinator.storage.versions import Record, RecordedUpdate, sha256
 from fedmlx.errors import FedmlxError
 from fedmlx.learning.pooling import pooled
 from fedmlx.protocol.envelope import BadPacket, Signed
@@ -146,7 +146,7 @@ class _Audit:
         try:
             record = msgspec.json.decode(row["record"], type=Record)
             keys = self._coordinator or PublicKeys(record.coordinator)
-            if not keys.verifies(row["signature"], versions.SIGNED_AS + row["record"]) or record.version != row["id"]:
+            if not keys.verifies(row["signature"], chain.SIGNED_AS + row["record"]) or record.version != row["id"]:
                 return None
         except (msgspec.DecodeError, ValueError, RecursionError):
             return None
@@ -236,7 +236,7 @@ class _Audit:
             return
         last = self._current[-1]
         for key, digest in (("layout", last.layout), ("base", sha256(to_json(last.base).encode()))):
-            if await versions.fact_digest(db, key) != digest:
+            if await chain.fact_digest(db, key) != digest:
                 self._flag(0, f"the run's {key} is not what the coordinator signed")
         for name in last.revoked:
             if not await db.one(audit_queries.IS_REVOKED, name):

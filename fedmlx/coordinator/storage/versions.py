@@ -1,75 +1,24 @@
-"""The signed chain of versions, and the checkpoints that they point to."""
+"""The versions of a run, and which of their checkpoints are kept."""
 
-import hashlib
-import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
 from fedmlx import files
-from fedmlx.causes import Cause
-from fedmlx.config import Config
 from fedmlx.coordinator import log
-from fedmlx.coordinator.storage import assignments, membership
 from fedmlx.coordinator.storage.folder import StateFolder
-from fedmlx.coordinator.storage.store import Row, Store, Transaction
+from fedmlx.coordinator.storage.store import Row, Transaction
 from fedmlx.errors import FedmlxError
-from fedmlx.protocol.keys import Identity
+
+if TYPE_CHECKING:  # so that `fedmlx status` does not wait for it
+    from fedmlx.config import Config
 
 _SELECT = "SELECT v.*, weights_digest, training_digest, metrics, validation, kept"
 _ALL = f"{_SELECT} FROM versions v JOIN checkpoints c ON c.id = v.checkpoint"
 # CROSS JOIN makes SQLite start from the few checkpoints that are kept, not from every version there ever was.
 _KEPT = f"{_SELECT} FROM checkpoints c CROSS JOIN versions v ON c.id = v.checkpoint WHERE kept"
-_VALIDATED = (
-    "SELECT DISTINCT c.id FROM assignments JOIN versions v ON v.id = version JOIN checkpoints c ON c.id = v.checkpoint "
-    "WHERE committed = ? AND validation IS NOT NULL"
-)
-SIGNED_AS = b"fedmlx commit"
-# The columns of an assignment, and of its update, that are settled by the time of the commit.
-_TERMS = ("job", "round", "version", "seed", "settings", "assigned")
-_TERMS_OF_UPDATE = ("began", "offered", "received", "examples", "metrics")
-
-
-def sha256(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
-
-
-class RecordedUpdate(msgspec.Struct, frozen=True):
-    client: str
-    token: str
-    digest: str  # of the update as it was signed, which names the client's keys
-    terms: str
-
-    @classmethod
-    def of(cls, row: Row) -> "RecordedUpdate":
-        terms = msgspec.msgpack.encode([row[column] for column in _TERMS + _TERMS_OF_UPDATE])
-        return cls(row["client"], row["token"], sha256(row["signed"]), sha256(terms))
-
-
-class Record(msgspec.Struct, frozen=True):
-    """What the coordinator signs for a version. docs/state.md describes it."""
-
-    coordinator: bytes
-    previous: str | None
-    version: int
-    parent: int | None
-    kind: str
-    round: int
-    checkpoint: int
-    started: float
-    finished: float
-    bytes_up: int
-    bytes_down: int
-    weights: str
-    training: str
-    base: str
-    layout: str
-    metrics: dict[str, float | None]
-    validated: list[int]  # the checkpoints that the commit before this one gave validation metrics
-    revoked: list[str]
-    updates: list[RecordedUpdate]
 
 
 @dataclass(frozen=True)
@@ -134,7 +83,7 @@ async def kept(db: Transaction) -> dict[int, Version]:
     return dict(sorted({version.round: version for version in found}.items()))
 
 
-async def settled(db: Transaction, config: Config, head: Version) -> int:
+async def settled(db: Transaction, config: "Config", head: Version) -> int:
     """The round up to which every metric is final. Clients validate a version with the work that starts from it."""
     if not config.evaluation.validation or head.kind == "evaluate":
         return head.round
@@ -176,62 +125,7 @@ async def choose(db: Transaction, number: int | Literal["best"] | None) -> Versi
     return available[max(available) if number is None else number]
 
 
-async def fact_digest(db: Transaction, key: str) -> str:
-    row = await db.one("SELECT CAST(value AS BLOB) FROM run WHERE key = ?", key)
-    return sha256(row[0] if row else b"")
-
-
-async def append(
-    db: Transaction,
-    identity: Identity,
-    *,
-    parent: int | None,
-    kind: str,
-    number: int,
-    checkpoint: int,
-    now: float,
-    traffic: tuple[int, int] = (0, 0),
-    tokens: Sequence[str] = (),
-) -> Version:
-    """Add a version, and accept the updates with these `tokens`. Its signed record names them, and its files."""
-    held = {row["token"]: row for row in await assignments.undecided(db)}
-    updates = [held[token] for token in tokens]
-    span = (min((row["assigned"] for row in updates), default=now), now)
-    last = await db.one("SELECT id, record FROM versions ORDER BY id DESC LIMIT 1")
-    saved = (await db.run("SELECT * FROM checkpoints WHERE id = ?", checkpoint))[0]
-    version = last["id"] + 1 if last else 1
-    record = msgspec.json.encode(
-        Record(
-            coordinator=identity.public.raw,
-            previous=sha256(last["record"]) if last else None,
-            version=version,
-            parent=parent,
-            kind=kind,
-            round=number,
-            checkpoint=checkpoint,
-            started=span[0],
-            finished=span[1],
-            bytes_up=traffic[0],
-            bytes_down=traffic[1],
-            weights=saved["weights_digest"],
-            training=saved["training_digest"],
-            base=await db.get("base"),
-            layout=await fact_digest(db, "layout"),
-            metrics=msgspec.json.decode(saved["metrics"]),
-            validated=[row["id"] for row in await db.run(_VALIDATED, version - 1)],
-            revoked=await membership.revoked(db),
-            updates=[RecordedUpdate.of(row) for row in updates],
-        )
-    )
-    await db.run(
-        "INSERT INTO versions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0)",
-        *(version, parent, kind, number, checkpoint, *span, *traffic, record, identity.sign(SIGNED_AS + record)),
-    )
-    await assignments.accept(db, tokens, version, now)
-    return await by_id(db, version)
-
-
-async def prune(db: Transaction, config: Config) -> set[int]:
+async def prune(db: Transaction, config: "Config") -> set[int]:
     """Give up all checkpoints but the start, the last few, the best, those that may yet be, and those in use.
 
     Returns those.
@@ -245,18 +139,3 @@ async def prune(db: Transaction, config: Config) -> set[int]:
     marks = ", ".join("?" * len(ids))
     await db.run(f"UPDATE checkpoints SET kept = 0 WHERE kept AND id NOT IN ({marks})", *ids)
     return ids
-
-
-async def rollback(store: Store, number: int) -> None:
-    """Make a kept round the newest again. Later rounds leave the history, but not the chain."""
-    async with store.reading() as db:
-        await choose(db, number)  # so that a mistake does not migrate the folder
-    async with store.locked():
-        async with store.writing() as db:
-            target, now = await choose(db, number), time.time()
-            target.check(store.folder)
-            await db.run("UPDATE versions SET abandoned = 1 WHERE round > ?", number)
-            await assignments.close_all(db, Cause("rolled_back", "rolled back"), now)
-            identity, checkpoint = store.folder.identity, target.checkpoint
-            await append(db, identity, parent=target.id, kind="rollback", number=number, checkpoint=checkpoint, now=now)
-        store.folder.status.unlink(missing_ok=True)

@@ -12,7 +12,7 @@ import pytest
 
 from fedmlx import FedmlxError, Task, simulate
 from fedmlx.coordinator.reports.audit import examine
-from fedmlx.coordinator.storage import assignments, membership, versions
+from fedmlx.coordinator.storage import assignments, chain, membership
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.coordinator.storage.store import open_store
 from tests.support import linear
@@ -29,7 +29,7 @@ async def audit(state, head=None):
 
 async def rollback(state, number):
     async with open_store(StateFolder(state)) as store:
-        await versions.rollback(store, number)
+        await chain.rollback(store, number)
 
 
 def execute(state, script):
@@ -220,7 +220,7 @@ async def test_counts_may_be_withheld_before_a_commit_but_not_after_it(state):
     assert not (await audit(state)).problems
     async with open_store(StateFolder(state)) as store, store.writing() as db:
         tokens = [row["token"] for row in await assignments.undecided(db) if row["client"] == "a"]
-        await versions.append(
+        await chain.append(
             db, store.folder.identity, parent=8, kind="evaluate", number=5, checkpoint=7, now=time.time(), tokens=tokens
         )
     assert not (await audit(state)).problems

@@ -10,7 +10,7 @@ import pytest
 from fedmlx import FedmlxError
 from fedmlx.coordinator import control, reports
 from fedmlx.coordinator.reports import audit
-from fedmlx.coordinator.storage import membership, schema, versions
+from fedmlx.coordinator.storage import chain, membership, schema
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.coordinator.storage.store import open_store
 from fedmlx.protocol.invites import BrokerAccess
@@ -81,11 +81,11 @@ async def test_only_the_holder_of_the_lock_migrates(state):
         await membership.revoke(store, "c")
         assert len(await reports.history(store)) == 2 and (await audit.examine(store)).problems == []
         with folder.locked(), pytest.raises(FedmlxError, match="a coordinator is running"):
-            await versions.rollback(store, 1)
+            await chain.rollback(store, 1)
         with pytest.raises(FedmlxError, match="round 9 is not kept"):
-            await versions.rollback(store, 9)
+            await chain.rollback(store, 9)
         assert format_of(state) == 1
-        await versions.rollback(store, 1)
+        await chain.rollback(store, 1)
         assert format_of(state) == 2 and (await audit.examine(store)).problems == []
     closed = query(state, "SELECT reason, cause FROM assignments WHERE round = 3")
     assert closed == [("rolled back", '{"code":"rolled_back"}')] * 3

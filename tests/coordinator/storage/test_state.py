@@ -12,7 +12,7 @@ import pytest
 
 from fedmlx import Coordinator, FedmlxError, Task, parameters, simulate
 from fedmlx.coordinator import reports
-from fedmlx.coordinator.storage import versions
+from fedmlx.coordinator.storage import chain
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.coordinator.storage.store import open_store
 from fedmlx.learning import tensors
@@ -29,7 +29,7 @@ async def run(state, total, server=ADAM, **tables):
 
 async def rollback(state, number):
     async with open_store(StateFolder(state)) as store:
-        await versions.rollback(store, number)
+        await chain.rollback(store, number)
         return await reports.history(store)
 
 
