@@ -16,7 +16,8 @@ from fedmlx.config.tables import Client
 from fedmlx.errors import FedmlxError
 from fedmlx.layout import Job
 from fedmlx.learning import datasets, evaluation
-from fedmlx.learning.local.learner import Alteration, Learner, LocalResult, Work
+from fedmlx.learning.local.changes import Alteration
+from fedmlx.learning.local.learner import Learner, LocalResult, Work
 from fedmlx.learning.runtime.thread import compute
 from fedmlx.protocol.limits import MAX_METRIC_NAME, MAX_METRICS
 from fedmlx.protocol.messages import Assignment, Profile

@@ -12,7 +12,8 @@ import numpy as np
 from fedmlx.config import Config
 from fedmlx.errors import FedmlxError
 from fedmlx.learning import datasets
-from fedmlx.learning.local.learner import Alteration, LocalResult, Work
+from fedmlx.learning.local.changes import Alteration
+from fedmlx.learning.local.learner import LocalResult, Work
 
 
 def hostile(config: Config, names: Collection[str]) -> list[str]:

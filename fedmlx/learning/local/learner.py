@@ -5,16 +5,16 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
 from fedmlx.config.tables import Client
 from fedmlx.errors import FedmlxError, listing
 from fedmlx.layout import SHARED, Job, Layout
 from fedmlx.learning import datasets, evaluation, tensor_roles, tensors
 from fedmlx.learning.local import label_checks, label_hooks
+from fedmlx.learning.local.changes import Alteration
 from fedmlx.learning.local.side_effects import Snapshot
 from fedmlx.learning.local.trainer import StartAgain, Trainer
 from fedmlx.learning.tensors import Tensors
@@ -23,8 +23,6 @@ from fedmlx.task import Context, Task
 log = logging.getLogger(__name__)
 
 PERSONAL = "personal/"  # in a client's state
-# What is done to all the changes before they are sent: a client's own noise, or a simulated attack.
-Alteration: TypeAlias = Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]]
 
 
 @dataclass(frozen=True, kw_only=True)

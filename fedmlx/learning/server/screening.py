@@ -6,15 +6,46 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from fedmlx.causes import Cause
-from fedmlx.layout import Layout, Shape
+from fedmlx.errors import listing
+from fedmlx.layout import Layout, Shape, mismatches
 from fedmlx.learning.compression import EXACT, Codec, codec
 from fedmlx.learning.server.tensor_file import TensorFile
+
+# Far beyond any real change, and small enough that an optimizer can square it in float32.
+_LARGEST = 1e15
+_LARGEST_FLOAT16 = 65504.0
+_LARGEST_CODE = 128
 
 
 def codecs(layout: Layout, compression: str) -> dict[str, tuple[Codec, Shape]]:
     """How each tensor of an update is coded. Only changes are compressed, since only they have error feedback."""
     trained, code = set(layout.named("trained")), codec(compression)
     return {name: (code if name in trained else EXACT, shape) for name, shape in layout.update_shapes().items()}
+
+
+def largest_update(layout: Layout, compression: str) -> int:
+    """In bytes: its numbers, and a generous header."""
+    return 1024 + sum(
+        int(dtype[1:]) // 8 * math.prod(part) + 128 + 6 * len(name) + 24 * len(part)
+        for name, (own, shape) in codecs(layout, compression).items()
+        for part, dtype in own.parts(shape).values()
+    )
+
+
+def fault_of_update(file: TensorFile, layout: Layout, compression: str) -> Cause | None:
+    expected: dict[str, Shape] = {}
+    allowed = {}
+    for name, (own, shape) in codecs(layout, compression).items():
+        half = name in layout.tensors and layout.tensors[name].dtype == "float16"
+        bound = _LARGEST_FLOAT16 if half else _LARGEST
+        bounds = {":places": math.prod(shape) - 1, ":scales": bound / _LARGEST_CODE, ":codes": None}
+        for suffix, (part, dtype) in own.parts(shape).items():
+            expected[name + suffix], allowed[name + suffix] = part, (dtype, bounds.get(suffix, bound))
+    if file.shapes != expected:
+        ours, theirs = ({name: list(shape) for name, shape in side.items()} for side in (expected, file.shapes))
+        wrong = listing(mismatches(ours, theirs, "in the update"), 3, "; ")
+        return Cause("wrong_shapes", f"its tensors do not fit the model: {wrong}")
+    return first_fault(file, allowed, Cause("diverged", "if training diverged, lower client.learning_rate"))
 
 
 def magnitude(file: TensorFile) -> float:
