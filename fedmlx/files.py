@@ -9,10 +9,13 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeAlias
 
 from filelock import FileLock, Timeout
 
 from fedmlx.errors import FedmlxError
+
+Buffer: TypeAlias = bytes | memoryview  # a file's content, or part of it
 
 # macOS gives the hard limit as infinite, but refuses more than kern.maxfilesperproc, or in older releases OPEN_MAX.
 _OPEN_LIMITS = (65536, 24576, 10240, 4096, 1024)
@@ -55,7 +58,7 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write(path: Path, content: bytes, *, durable: bool = True, mode: int = 0o600) -> None:
+def write(path: Path, content: Buffer, *, durable: bool = True, mode: int = 0o600) -> None:
     """Replace `path` in one step. With `durable`, it also survives a loss of power."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     with writing(path):
@@ -71,7 +74,7 @@ def write(path: Path, content: bytes, *, durable: bool = True, mode: int = 0o600
             sync(path.parent)
 
 
-def write_at(path: Path, offset: int, content: bytes | memoryview, *, create: bool = False) -> None:
+def write_at(path: Path, offset: int, content: Buffer, *, create: bool = False) -> None:
     """In place, which is several times cheaper than `write`, for content whose reader can tell if it is torn."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT * create, 0o600)
     try:

@@ -1,14 +1,20 @@
 """fedmlx beside its peers, its last release and the ideal. The sides of each ratio are measured one after the other."""
 
 import argparse
+import hashlib
 import json
 import os
+import platform
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
 
 import links
 import ours
@@ -37,9 +43,10 @@ def report(title: str, runs: list[dict[str, Measure]]) -> None:
     for side, last in runs[-1].items():
         ratios = spread(run[reference].seconds / run[side].seconds for run in runs)
         memory = f"peak {max(run[side].megabytes for run in runs):.0f} MB" if last.megabytes else ""
+        memory += f", agent {max(run[side].agent_megabytes for run in runs):.0f} MB" if last.agent_megabytes else ""
         traffic = f"up {last.bytes_up / 1e6:.3g} MB, down {last.bytes_down / 1e6:.3g} MB" if last.bytes_up else ""
         seconds = statistics.median(run[side].seconds for run in runs)
-        print(f"  {side:18} {seconds:7.3f} s  speed {ratios:22} {memory:13} {traffic}", flush=True)
+        print(f"  {side:18} {seconds:7.3f} s  speed {ratios:22} {memory:28} {traffic}", flush=True)
 
 
 def transfer(peers: str, size: str) -> dict[str, Measure]:
@@ -80,6 +87,23 @@ def simulation(peers: str, batch: int) -> dict[str, Measure]:
     return {side: script(python, "simulations.py", side, batch, 12) for side, python in pythons.items()}
 
 
+def by_tensors() -> dict[str, Measure]:
+    """Changing 5,000 tensors is the task's own work in MLX, and no overhead. So the last side changes only 10."""
+    sides = ((10, 10), (5000, 5000), (5000, 10))
+    return {f"{n}, of which {k}": ours.rounds(8, 10, 6, tensors=n, changed=k) for n, k in sides}
+
+
+def machine() -> str:
+    """SHA-256 is ten times slower on a processor that has no instructions for it."""
+    if sys.platform == "darwin":
+        name = subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
+    else:
+        facts = dict(re.findall(r"(?m)^(model name|model)\s*: (.*)", Path("/proc/cpuinfo").read_text()))
+        name = f"{facts.get('model name', platform.machine())}, model {facts.get('model', 'unknown')}"
+    seconds = min(timeit.repeat(partial(hashlib.sha256, bytes(10**8)), number=1, repeat=3))
+    return f"{name}; {os.cpu_count()} cores; SHA-256 takes {seconds * 1000:.0f} ms for 100 MB"
+
+
 def start_up() -> dict[str, Measure]:
     def timed(*words: str) -> Measure:
         began = time.perf_counter()
@@ -99,6 +123,8 @@ if __name__ == "__main__":
         "batch10": ("simulation at batch 10", lambda: simulation(options.peers, 10)),
         "bytes": ("8x0.8 MB, by code", lambda: {code: ours.rounds(8, 0.8, 5, code) for code in ("none", "int4")}),
         "memory": ("10 MB, by clients", lambda: {f"{n} clients": ours.rounds(n, 10, 3) for n in (8, 64)}),
+        "agent-memory": ("500 MB, one idle client", lambda: {"fedmlx": ours.rounds(1, 500, 3)}),
+        "tensors": ("8x10 MB, by tensors, and how many of them the task changes", by_tensors),
         "crowd": (
             "0.1 MB, by agents",
             lambda: {f"{n} agents": ours.rounds(n, 0.1, 5, crowd=True) for n in (100, 1000)},
@@ -118,6 +144,7 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, help="by default 3 on loopback, and 1 through the throttle")
     parser.add_argument("--only", action="append", choices=[*rows, *links.ROWS])
     options = parser.parse_args()
+    print(machine())
     for name in options.only or [*rows, *(name for name in links.ROWS if not name.startswith("8x2"))]:
         repeats = range(options.repeats or (1 if name in (*links.ROWS, "8x2-flower") else 3))
         if name in rows:

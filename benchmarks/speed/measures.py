@@ -14,6 +14,7 @@ class Measure(NamedTuple):
     bytes_up: int = 0
     bytes_down: int = 0
     first_round: float = 0
+    agent_megabytes: float = 0
 
 
 def steady(ends: Sequence[float]) -> float:

@@ -66,7 +66,7 @@ def broker(place: Scratch, port: int, embedded: bool, dialled: int | None = None
 def configure(place: Scratch, megabytes: float, compression: str, **tables: dict[str, Any]) -> None:
     shutil.copy(HERE / "idle.py", place.folder)
     coded = {"compression": compression}
-    tables |= {"options": {"megabytes": megabytes}, "server": coded, "client": coded}
+    tables |= {"options": {"megabytes": megabytes, **tables.get("options", {})}, "server": coded, "client": coded}
     lines = [f"{name}.{key} = {json.dumps(value)}" for name, table in tables.items() for key, value in table.items()]
     (place.folder / "fedmlx.toml").write_text("\n".join(['task = "idle:task"', *lines]))
 
@@ -88,25 +88,29 @@ def rounds(
     embedded: bool = False,
     crowd: bool = False,
     fedmlx: Sequence[object] = FEDMLX,
+    **options: int,
 ) -> Measure:
-    """With `crowd`, the agents share one process, though each still has its own keys, home and connection."""
+    """With `crowd`, the agents share one process, though each still has its own keys, home and connection.
+
+    `options` are for the task, in idle.py.
+    """
     with scratch() as place:
         everyone = {"total": count, "min_clients": clients, "max_clients": clients}
-        configure(place, megabytes, compression, broker=broker(place, free_port(), embedded), rounds=everyone)
+        table = broker(place, free_port(), embedded)
+        configure(place, megabytes, compression, broker=table, rounds=everyone, options=options)
         invite = place.output(*fedmlx, "invite", ".", f"--uses={clients}")
         coordinator = place.start(*fedmlx, "coordinator", ".")
         if crowd:
-            place.start(sys.executable, HERE / "crowd.py", invite, clients)
+            agent = place.start(sys.executable, HERE / "crowd.py", invite, clients)
         else:
-            agents(place, invite, clients, fedmlx)
+            agent, *_ = agents(place, invite, clients, fedmlx)
         _, status, usage = os.wait4(coordinator.pid, 0)
         if status:
             place.fail()
-        rows = history(place, fedmlx)
+        rows, agent_usage = history(place, fedmlx), os.wait4(agent.pid, 0)[2]
     if [len(row["clients"]) for row in rows] != [clients] * count:
         sys.exit("not every client took part in every round")
     first, last = rows[0], rows[-1]
     seconds = steady([row["finished"] for row in rows])
-    return Measure(
-        seconds, peak_megabytes(usage), last["bytes_up"], last["bytes_down"], first["finished"] - first["started"]
-    )
+    traffic, opening = (last["bytes_up"], last["bytes_down"]), first["finished"] - first["started"]
+    return Measure(seconds, peak_megabytes(usage), *traffic, opening, peak_megabytes(agent_usage))

@@ -14,9 +14,10 @@ from fedmlx.concurrency import race, stop, within
 from fedmlx.protocol import abilities, packets
 from fedmlx.protocol.blobs import Manifest
 from fedmlx.protocol.envelope import BadPacket
+from fedmlx.protocol.flow import pushing
 from fedmlx.protocol.flow.requests import probe_slack
 from fedmlx.protocol.limits import MISSED_HEARTBEATS, Allowance
-from fedmlx.protocol.messages import Echo, Expired, Goodbye, Heartbeat, Message, Orders, Probe, Want, Welcome
+from fedmlx.protocol.messages import Echo, Expired, Goodbye, Heartbeat, Message, Orders, Probe, Update, Want, Welcome
 from fedmlx.text import printable
 from fedmlx.transport.link import Link, Status
 from fedmlx.transport.transfer import Receiver, Sender
@@ -46,6 +47,8 @@ class Conversation:
         self._clock = asyncio.get_running_loop().time
         self.welcome: Welcome | None = None  # the last one, which outlives its session so that training goes on
         self.orders = Orders()
+        self._channel: bytes | None = None  # that it listens on
+        self._offered: bytes | None = None  # the last blob, which is pushed only the first time
         self.cut_off = False  # from the coordinator, so that there is no point in staying awake to deliver
         self._beat_at, self._pause, self._rescheduled = math.inf, _FIRST_RETRY, asyncio.Event()
         self._heard_at, self._unanswered = self._clock(), 0
@@ -101,7 +104,7 @@ class Conversation:
                 self._beat_at = math.inf
                 self._set_cut_off(True)
             elif packets.kind(item) == packets.CHUNK:
-                if await self.receiver.deliver([item, *self._link.inbox.further_chunks()]):
+                if self.receiver.deliver([item, *self._link.inbox.further_chunks()]):
                     self._sign_of_life()
             elif item != packets.NUDGE_PACKET:
                 try:
@@ -124,6 +127,8 @@ class Conversation:
                 self.speak()
             case Orders():
                 self.orders = message
+                if message.assignment:
+                    self._tune_in(message.assignment.channel)
                 self._outbox.settle(message.verdicts)
             case Want() if source := self._outbox.source(message.blob):
                 self._sender.send(self._session.topics.coordinator, source, message.chunks)
@@ -135,6 +140,14 @@ class Conversation:
             self.receiver.requests.slack = self.orders.slack * probe_slack(welcome.heartbeat, welcome.max_rate)
         self._sign_of_life()
         self._changed()
+
+    def _tune_in(self, channel: bytes | None) -> None:
+        if channel != self._channel:
+            if self._channel:
+                self._link.unsubscribe(self._session.topics.broadcast(self._channel))
+            if channel:
+                self._link.subscribe(self._session.topics.broadcast(channel))
+            self._channel = channel
 
     def _sign_of_life(self) -> None:
         self._heard_at, self._unanswered = self._clock(), 0
@@ -165,7 +178,12 @@ class Conversation:
         self._rescheduled.set()
 
     def _send_offers(self, welcome: Welcome) -> None:
+        assignment = self.orders.assignment
         for message in self._outbox.offers(welcome.profile.chunk_size):
+            if assignment and assignment.token == message.token and isinstance(message, Update) and message.blob:
+                source, before, self._offered = self._outbox.source(message.blob.id), self._offered, message.blob.id
+                if assignment.channel and source and source.id != before and pushing.small(message.blob):
+                    self._sender.push(self._session.topics.coordinator, source)
             self._send(message)
 
     def _beat(self) -> None:

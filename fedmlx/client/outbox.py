@@ -29,7 +29,7 @@ def failure(token: str, cause: Cause) -> Failure:
 class Reply(NamedTuple):
     round: int
     message: Update | Failure
-    tensors: bytes | None = None
+    tensors: files.Buffer | None = None
     state: bytes | None = None
     noise_multiplier: float = 0.0
 
@@ -100,8 +100,11 @@ class Outbox:
             note_path: note,
         }
         for path, content in contents.items():
-            if content is not None:
-                files.write(path, content, durable=self._home.durable and bool(reply.state or count))
+            if content is not None and (reply.state or count):
+                files.write(path, content, durable=self._home.durable)
+            elif content is not None:  # `_whole` can tell if these are torn
+                with files.writing(path):
+                    files.write_at(path, 0, content, create=True)
         return update, source
 
     @property

@@ -44,7 +44,8 @@ def write(task: Task, model: nn.Module, out: Path, metadata: Mapping[str, str], 
         out.parent.mkdir(parents=True, exist_ok=True)
     match out.suffix.lower():
         case ".safetensors":
-            content = tensors.to_bytes(parameters, metadata)
+            mx.save_safetensors(buffer := io.BytesIO(), parameters, {"format": "mlx", **metadata})
+            content = buffer.getvalue()
         case ".npz":
             content = _npz(parameters, metadata)
         case ".onnx":

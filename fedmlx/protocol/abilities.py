@@ -18,6 +18,7 @@ from fedmlx.protocol.messages import Assignment
 
 PROBES = "probes"  # answers a `Probe`, and asks again only on evidence
 FOLLOWING = "following"  # listens to a broadcast of the latest version, assigned or not
+PUSHING = "pushing"  # obeys an assignment's `channel`
 
 # What release 0.1 can do. It does not say so, and ignores any other job or setting. Never add to these.
 _FIRST_JOBS = ("statistics", "train", "evaluate")
@@ -40,7 +41,7 @@ def of_assignment(assignment: Assignment) -> list[str]:
     return [*assignment.requires, *required([assignment.job], assignment.settings)]
 
 
-OWN = (PROBES, FOLLOWING, *required(get_args(Job), Client.__struct_fields__))
+OWN = (PROBES, FOLLOWING, PUSHING, *required(get_args(Job), Client.__struct_fields__))
 
 
 @cache

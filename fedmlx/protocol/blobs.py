@@ -93,7 +93,7 @@ class Source:
         self._cipher = AESGCM(self.manifest.key)
 
     @classmethod
-    def of(cls, content: bytes, chunk_size: int) -> "Source":
+    def of(cls, content: bytes | memoryview, chunk_size: int) -> "Source":
         view = memoryview(content)
         return cls(lambda offset, length: view[offset : offset + length], len(content), chunk_size)
 
@@ -145,8 +145,9 @@ class Assembly:
 
     def wanted(self) -> list[int]:
         """The chunks that are needed, each given once. With some on disk, later ones are known only from the lists."""
-        end = self._first + self._manifest.count(self._size) if self._on_disk else self._manifest.chunks
-        numbers = [n for n in range(self._listed, end) if n in self._missing or not self._on_disk]
+        later = self._first + self._manifest.count(self._size)  # the next level's first
+        end = later if self._on_disk else self._manifest.chunks
+        numbers = [n for n in range(self._listed, end) if n in self._missing or n >= later]
         self._listed = end
         return numbers
 

@@ -75,6 +75,7 @@ class Assignment(Value, frozen=True):
     broadcast: bool = False
     secrecy: Secrecy | None = None
     total: int | None = None  # rounds in the run
+    channel: Nonce | None = None  # push the update, and listen here for the next model
     requires: Abilities = []
 
 

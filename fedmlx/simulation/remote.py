@@ -31,6 +31,7 @@ def perform(simulation: str, setup: bytes, work: bytes) -> LocalResult:
         if simulation not in _performers:
             _performers.clear()
             _performers[simulation] = cloudpickle.loads(setup)()
-        return _performers[simulation](cloudpickle.loads(work))
+        result = _performers[simulation](cloudpickle.loads(work))
+        return replace(result, update=result.update and bytes(result.update))  # a view cannot be pickled
 
     return thread.executor.submit(unpickled).result()

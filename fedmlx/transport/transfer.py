@@ -1,21 +1,22 @@
 """Blobs on the move: files as sources, chunks onto a link, and chunks from a link into a file.
 
-Hashing and writing are kept off the event loop. Sealing a few chunks costs less than handing them to a thread.
+Chunks are sealed and taken in on the event loop, a few at a time, which costs less than handing them to a thread.
 """
 
 import asyncio
 import os
-import threading
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
 
 from fedmlx import files
 from fedmlx.concurrency import within
 from fedmlx.protocol.blobs import Assembly, Manifest, Source, chunk_address, chunk_digests
+from fedmlx.protocol.flow.pushing import EarlyChunks
 from fedmlx.protocol.flow.requests import Outgoing, Request, Requests
 from fedmlx.protocol.messages import Echo, Probe, Want
 from fedmlx.transport.link import Link
@@ -46,8 +47,8 @@ def intact(path: Path, manifest: Manifest) -> bool:
 class Sender:
     """Publishes a few chunks at a time, so that control messages slip in between and a chunk never queues twice."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, link: Link, sent: Callable[[Source, int], object] = lambda source, size: None) -> None:
+        self._link, self._sent = link, sent
         self._queue = OrderedDict[_Chunk | Callable[[], object], None]()
         self._filled = asyncio.Event()
 
@@ -63,42 +64,43 @@ class Sender:
         else:
             action()
 
-    async def run(self, sent: Callable[[Source, int], object] = lambda source, size: None) -> None:
+    def push(self, topic: str, source: Source) -> None:
+        """Publish all of a small blob now, so that it travels ahead of the message that has its manifest."""
+        for number in range(source.chunks):
+            self._publish(topic, source, number)
+
+    async def run(self) -> None:
         while await self._filled.wait():
-            published = 0
             while self._queue:
-                if not callable(item := next(iter(self._queue))) and published % _SEALED_AT_ONCE == 0:
-                    await self._link.flush()  # of the batch before
-                del self._queue[item]
-                if callable(item):
-                    item()
-                else:
-                    topic, source, number = item
-                    self._link.publish(topic, packet := source.packet(number))
-                    sent(source, len(packet))
-                    published += 1
+                await self._link.flush()  # of the batch before
+                self._publish_batch()
             self._filled.clear()
 
+    def _publish_batch(self) -> None:
+        room = _SEALED_AT_ONCE
+        while self._queue and (callable(item := next(iter(self._queue))) or (room := room - 1) >= 0):
+            del self._queue[item]
+            item() if callable(item) else self._publish(*item)
 
+    def _publish(self, topic: str, source: Source, number: int) -> None:
+        self._link.publish(topic, packet := source.packet(number))
+        self._sent(source, len(packet))
+
+
+@dataclass(eq=False)
 class _Fetch:
-    """A blob on its way into a file. Chunks are taken in on another thread than the one that asks for them.
+    """A blob on its way into a file, which is open only while a chunk is written, so that any fleet fits any limit."""
 
-    The file is open only while a chunk is written, so that a fleet of any size fits any limit on open files.
-    """
+    request: Request
+    assembly: Assembly
+    path: Path
+    advanced: Callable[[int], None]
+    whole: asyncio.Event = field(default_factory=asyncio.Event)
 
-    def __init__(self, request: Request, assembly: Assembly, path: Path, advanced: Callable[[int], None]) -> None:
-        self.request, self.assembly, self.advanced, self._path = request, assembly, advanced, path
-        self.position = 0  # chunks, as the event loop last saw
-        self.lock, self.whole, self.closed = threading.Lock(), asyncio.Event(), False
-
-    def take(self, packet: bytes) -> int | None:
-        with self.lock:
-            return None if self.closed else self.assembly.accept(packet, self._write)
-
-    def _write(self, offset: int, content: memoryview) -> None:
+    def write(self, offset: int, content: memoryview) -> None:
         # One that is given up is deleted before it is closed.
-        with files.writing(self._path), suppress(FileNotFoundError):
-            files.write_at(self._path, offset, content)
+        with files.writing(self.path), suppress(FileNotFoundError):
+            files.write_at(self.path, offset, content)
 
 
 class Receiver:
@@ -110,6 +112,7 @@ class Receiver:
     def __init__(self, send: Callable[[str, Want | Probe], None], echoes: Callable[[str], bool]) -> None:
         self.requests, self._send = Requests(echoes), send
         self._fetches: dict[bytes | None, _Fetch] = {}
+        self._early = EarlyChunks()
         self._clock = asyncio.get_running_loop().time
 
     def _post(self, outgoing: Outgoing) -> None:
@@ -119,7 +122,7 @@ class Receiver:
     @property
     def position(self) -> tuple[bytes, int] | None:
         """Of an agent's one fetch: the blob, and how many of its chunks are in hand."""
-        return next(((fetch.request.blob, fetch.position) for fetch in self._fetches.values()), None)
+        return next(((fetch.request.blob, fetch.assembly.position) for fetch in self._fetches.values()), None)
 
     def echoed(self, peer: str, echo: Echo) -> None:
         self._post(self.requests.echoed(peer, echo, self._clock()))
@@ -130,18 +133,17 @@ class Receiver:
     def doubt(self, peer: str) -> None:
         self._post(self.requests.doubt(peer, self._clock()))
 
-    async def deliver(self, packets: Iterable[bytes]) -> bool:
-        """Returns whether any chunk was genuine and new. Only one call may be under way at a time."""
-        awaited = [(fetch, packet) for packet in packets if (fetch := self._fetches.get(chunk_address(packet)))]
-        taken = await asyncio.to_thread(lambda: [fetch.take(packet) for fetch, packet in awaited]) if awaited else []
+    def deliver(self, packets: Iterable[bytes]) -> bool:
+        """Returns whether any chunk was genuine and new."""
         arrivals = defaultdict(list)
-        for (fetch, _), number in zip(awaited, taken, strict=True):
-            if number is not None and self._fetches.get(fetch.request.blob) is fetch:
+        for packet in packets:
+            if not (fetch := self._fetches.get(chunk_address(packet))):
+                self._early.keep(packet)
+            elif (number := fetch.assembly.accept(packet, fetch.write)) is not None:
                 arrivals[fetch].append(number)
         for fetch, numbers in arrivals.items():
             self._post(self.requests.arrived(fetch.request, numbers, self._clock()))
-            fetch.position = fetch.assembly.position
-            fetch.advanced(fetch.position)
+            fetch.advanced(fetch.assembly.position)
             self._ask(fetch)
         return bool(arrivals)
 
@@ -161,8 +163,12 @@ class Receiver:
             files.write_at(path, 0, b"", create=True)
             self._fetches[request.blob] = fetch = _Fetch(request, Assembly(manifest, on_disk), path, advanced)
             try:
+                for packet in self._early.take(request.blob):
+                    fetch.assembly.accept(packet, fetch.write)
+                if fetch.assembly.position:
+                    advanced(fetch.assembly.position)
                 self._ask(fetch)
-                while not await within(_TICK, fetch.whole.wait()):
+                while not (fetch.assembly.complete or await within(_TICK, fetch.whole.wait())):
                     self._post(self.requests.tick(request, self._clock()))
                 if on_disk:  # which may have been longer
                     os.truncate(path, manifest.size)
@@ -170,8 +176,6 @@ class Receiver:
                 if self._fetches.get(request.blob) is fetch:
                     del self._fetches[request.blob]
                 self._post(self.requests.close(request, self._clock()))
-                with fetch.lock:
-                    fetch.closed = True
 
 
 def _digests(path: Path, manifest: Manifest) -> bytes:

@@ -14,6 +14,7 @@ from fedmlx.learning.server.tensor_file import TensorFile
 from fedmlx.protocol import abilities
 from fedmlx.protocol.blobs import Manifest, Source
 from fedmlx.protocol.flow.download_scheduler import DownloadScheduler
+from fedmlx.protocol.flow.pushing import Pushing
 from fedmlx.protocol.invites import BrokerAccess
 from fedmlx.protocol.messages import Difference, Echo, Probe, Profile, Release, Want, Welcome
 from fedmlx.transport.link import Link
@@ -32,7 +33,8 @@ class Downloads:
         brokers: Sequence[BrokerAccess],
     ) -> None:
         self._gateway, self._broker, self._chunk_size = gateway, config.broker, config.broker.chunk_size
-        self._sender = Sender(link)
+        self._sender = Sender(link, self._count)
+        self.pushing = Pushing()
         self.scheduler = DownloadScheduler(gateway.echoes, embedded=config.broker.listen is not None)
         profile = Profile(
             seed=config.seed,
@@ -66,7 +68,7 @@ class Downloads:
         )
 
     async def run(self) -> None:
-        await self._sender.run(self._count)
+        await self._sender.run()
 
     def _count(self, source: Source, size: int) -> None:
         self.model_bytes_sent += 0 if source in (self.profile, self.base) else size
@@ -102,7 +104,10 @@ class Downloads:
         lacking = {name for name in receivers if self._fetched.get(name) != version}
         near = {name for name in lacking if release.difference and self._fetched.get(name) == version - 1}
         for blob, group in ((release.blob, lacking - near), (release.difference and release.difference.blob, near)):
-            if blob:
+            if blob and (channel := self.pushing.channel) and self.pushing.reaches(group, blob):
+                self._sender.push(self._gateway.topics.broadcast(channel), self._sources[blob.id])
+                self._fetched |= dict.fromkeys(group, version)
+            elif blob:
                 self.scheduler.broadcast(blob, group)
 
     def holds(self, name: str, version: int) -> None:

@@ -1,6 +1,7 @@
 """What the coordinator knows of each client, and the orders that it gives them."""
 
 import asyncio
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ from fedmlx.protocol.messages import Assignment, Heartbeat, Orders, Release, Ver
 from fedmlx.text import printable
 
 _GATHERING = 10.0  # seconds
+_UNHURRIED = 0.1  # seconds for which "held" waits, in case the final verdict can take its place
 
 
 @dataclass
@@ -31,6 +33,7 @@ class ClientState:
     """What a client was last told, and last said."""
 
     assignment: Assignment | None = None
+    assigned_at: float = -math.inf
     inherited: bool = False  # whether that is from an earlier coordinator
     verdicts: dict[str, Verdict] = field(default_factory=dict)
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
@@ -76,14 +79,18 @@ class Fleet:
         self._latest: Release | None = None
         self._has_assigned = False
         self._untold: set[str] = set()
+        self._unhurried: set[str] = set()
         self._clock = asyncio.get_running_loop().time
 
     def assign(self, assignments: Sequence[tuple[str, Assignment]]) -> None:
         """Give these clients their work, all of it from one version, which goes out once for all who lack it."""
         names, first, followers = [name for name, _ in assignments], assignments[0][1], self._followers()
         self.downloads.broadcast(first.model.version, {*names, *followers})
+        at_work = len(names) + sum(client.assignment is not None for client in self.clients.values())
+        (pushing := self.downloads.pushing).assign(names, at_work, self.uploads.room)
         for name, assignment in assignments:
-            self.restore(name, replace(assignment, broadcast=self.downloads.listens(name, first.model)))
+            broadcast, self.clients[name].assigned_at = self.downloads.listens(name, first.model), self._clock()
+            self.restore(name, replace(assignment, broadcast=broadcast, channel=pushing.channel))
         self._untold.update(names, followers if first.round == 1 else ())
 
     def restore(self, name: str, assignment: Assignment) -> None:
@@ -107,8 +114,21 @@ class Fleet:
             self.gateway.refusals.note(name, cause)
 
     def decide(self, name: str, token: str, verdict: Verdict) -> None:
+        client = self.clients[name]
+        if verdict.outcome == "held" and abilities.PUSHING in self.gateway.by_name[name].can:
+            update = self.uploads[token]
+            self.downloads.pushing.delivered(name, update.size, self._clock() - client.assigned_at - update.seconds)
         self.remember(name, token, verdict)
-        self._untold.add(name)
+        if verdict.outcome != "held":
+            self._untold.add(name)
+            return
+        if not self._unhurried:
+            asyncio.get_running_loop().call_later(_UNHURRIED, self._tell_unhurried)
+        self._unhurried.add(name)
+
+    def _tell_unhurried(self) -> None:
+        for name in sorted(self._unhurried):
+            self.tell(name)
 
     def remember(self, name: str, token: str, verdict: Verdict) -> None:
         client = self.clients[name]
@@ -139,6 +159,7 @@ class Fleet:
         # A fleet that starts together shares the first round's broadcast, where each would fetch its own as it joins.
         gathering = self._clock() < client.since + _GATHERING and not (self._has_assigned or self.finished)
         latest = self._latest if client.heartbeat.follow and not gathering else None
+        self._unhurried.discard(name)
         client.slack = self.presence.slack
         self.uploads.receiver.requests.slack = client.slack * self.presence.probe_slack
         assignment, notice = client.assignment, self.notices.for_owner(name)

@@ -54,7 +54,7 @@ class Sessions:
                     for name in self._clients:
                         self._downloads.scheduler.forget(name)
             elif (kind := packets.kind(item)) == packets.CHUNK:
-                await self._uploads.receiver.deliver([item, *inbox.further_chunks()])
+                self._uploads.receiver.deliver([item, *inbox.further_chunks()])
             elif kind == packets.WILL:
                 if member := self._gateway.by_id.get(item[2:]):
                     self._clients[member.name].will = True

@@ -40,6 +40,11 @@ class Uploads:
     def __getitem__(self, token: str) -> Contribution:
         return self._uploads[token].contribution
 
+    @property
+    def room(self) -> float:
+        """The bytes that the line has proved that it can have in flight."""
+        return self.receiver.requests.window.proven(self._chunk_size)
+
     def offer(
         self,
         client: str,

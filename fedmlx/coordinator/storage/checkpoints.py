@@ -43,7 +43,7 @@ async def save(store: Store, checkpoint: Checkpoint) -> Saved:
 
     def write(path: Path, content: tensors.Tensors) -> None:
         with files.writing(path), open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            tensors.save(file, content)
+            file.writelines(tensors.pieces(content))
 
     async def saved(path: Path, content: tensors.Tensors) -> str:
         """One file is hashed while the disk takes it in, and while the other is written."""

@@ -1,12 +1,13 @@
 """From a client's trained weights to the tensors of its update."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias
 
 import mlx.core as mx
 import numpy as np
 
 from fedmlx.errors import FedmlxError, listing
+from fedmlx.files import Buffer
 from fedmlx.layout import EXTRAS, Layout
 from fedmlx.learning import tensors
 from fedmlx.learning.compression import codec, compress
@@ -26,23 +27,52 @@ def outgoing(
     alter: Alteration | None,
     compression: str,
     owed: Tensors,
-) -> tuple[bytes, Tensors]:
-    """The update, and what compression has lost. `owed` is what it lost the last time.
+) -> tuple[Buffer, Tensors]:
+    """The update, and what compression has lost. `owed` is what it lost the last time. It uses `received` up.
 
     The change to each trained tensor is divided by `divisor` before anything else is done to it.
     """
-    names = layout.named("trained", "averaged")
-    if wrong := [name for name in names if name not in now or now[name].shape != received[name].shape]:
+    trained, averaged = layout.named("trained"), layout.named("averaged")
+    if wrong := [name for name in trained + averaged if name not in now or now[name].shape != received[name].shape]:
         raise FedmlxError(f"training removed or reshaped {listing(wrong)}")
-    update = {name: now[name] for name in names} | tensors.prefixed(EXTRAS, extras)
-    update, lost = {name: value.astype(mx.float32) for name, value in update.items()}, Tensors()
-    update |= {name: (update[name] - received[name]) / divisor for name in layout.named("trained")}
+    values = {name: now[name] for name in averaged} | tensors.prefixed(EXTRAS, extras)
+    values = {name: value.astype(mx.float32) for name, value in values.items()}
+    if not alter and compression == "none":
+        return _exact(layout, received, now, values, divisor), {}
+    update = {name: (now[name].astype(mx.float32) - received[name]) / divisor for name in trained} | values
+    update = {name: update[name] for name in (*layout.named("trained", "averaged"), *values)}  # the order of the noise
+    lost = Tensors()
     if alter:
         update = _altered(layout, update, received, alter)
     if compression != "none":
         # An altered update has no error feedback, which would smuggle earlier changes past its noise.
         update, lost = _compressed(layout, update, compression, {} if alter else owed)
     return tensors.to_bytes(update), {} if alter else lost
+
+
+def _exact(layout: Layout, received: Tensors, now: Tensors, values: Tensors, divisor: float) -> Buffer:
+    """Subtract straight into the file, and let go of each received tensor as the file grows."""
+    trained, known = layout.named("trained"), layout.tensors
+    listed = [(name, mx.float32, known[name].shape) for name in trained]
+    header = tensors.header((*listed, *((name, mx.float32, value.shape) for name, value in values.items())))
+    mx.eval(new := [now[name] for name in trained], values)
+    size = 4 * sum([value.size for value in (*new, *values.values())])
+    file = np.empty(len(header) + size, np.uint8)
+    file[: len(header)], rest = np.frombuffer(header, np.uint8), file[len(header) :].view(np.float32)
+    old = (received.pop(name) for name in trained)
+    with np.errstate(all="ignore"):  # the coordinator names a tensor that has diverged
+        for after, before in zip(_numbers(new), _numbers(old), strict=True):
+            change, rest = np.subtract(after, before, out=rest[: after.size]), rest[after.size :]
+            if divisor != 1:
+                change /= divisor
+    for numbers in _numbers(values.values()):
+        rest[: numbers.size], rest = numbers, rest[numbers.size :]
+    return file.data
+
+
+def _numbers(arrays: Iterable[mx.array]) -> Iterator[np.ndarray]:
+    wide = (array if array.dtype == mx.float32 else array.astype(mx.float32) for array in arrays)
+    return (np.frombuffer(piece, np.float32) for piece in tensors.data(wide))
 
 
 def _altered(layout: Layout, update: Tensors, received: Tensors, alter: Alteration) -> Tensors:

@@ -11,6 +11,7 @@ import mlx.core as mx
 
 from fedmlx.config.tables import Client
 from fedmlx.errors import FedmlxError, listing
+from fedmlx.files import Buffer
 from fedmlx.layout import SHARED, Job, Layout
 from fedmlx.learning import datasets, evaluation, tensor_roles, tensors
 from fedmlx.learning.local import label_checks, label_hooks
@@ -48,7 +49,7 @@ class LocalResult:
     metrics: dict[str, float] = field(default_factory=dict)
     validation_examples: int | float = 0
     validation: dict[str, float] = field(default_factory=dict)
-    update: bytes | None = None  # tensors for the coordinator, in safetensors form
+    update: Buffer | None = None  # tensors for the coordinator, in safetensors form
     state: bytes | None = None  # for the client to keep, if the update is accepted
 
 

@@ -1,6 +1,7 @@
 """The weights that a run starts from."""
 
 from pathlib import Path
+from typing import cast
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -37,7 +38,7 @@ def _from_file(model: nn.Module, path: Path) -> tensors.Tensors:
     if form not in ("safetensors", "npz") or not path.is_file():
         raise FedmlxError(f"model.weights is {path}; it must be a .safetensors or .npz file that exists")
     try:
-        found = tensors.load(path, form)
+        mx.eval(found := cast(tensors.Tensors, mx.load(str(path), format=form)))
     except (RuntimeError, ValueError) as error:
         raise FedmlxError(f"cannot read model.weights, {path}: {error}") from None
     own = tensors.flatten(model.parameters())
