@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import TypeAlias
 
 from fedmlx import files
-from fedmlx.concurrency import within
 from fedmlx.protocol.blobs import Assembly, Manifest, Source, chunk_address, chunk_digests
 from fedmlx.protocol.flow.pushing import EarlyChunks
 from fedmlx.protocol.flow.requests import Outgoing, Request, Requests
@@ -113,6 +112,7 @@ class Receiver:
         self.requests, self._send = Requests(echoes), send
         self._fetches: dict[bytes | None, _Fetch] = {}
         self._early = EarlyChunks()
+        self._ticking = False
         self._clock = asyncio.get_running_loop().time
 
     def _post(self, outgoing: Outgoing) -> None:
@@ -152,6 +152,16 @@ class Receiver:
             fetch.whole.set()
         elif numbers := fetch.assembly.wanted():
             self._post(self.requests.want(fetch.request, numbers, self._clock()))
+            if not self._ticking:
+                self._tick()
+
+    def _tick(self) -> None:
+        """One timer serves all fetches, however many wait their turn."""
+        if self._ticking:
+            self._post(self.requests.tick(self._clock()))
+        self._ticking = bool(self._fetches)
+        if self._ticking:
+            asyncio.get_running_loop().call_later(_TICK, self._tick)
 
     async def fetch(
         self, peer: str, manifest: Manifest, path: Path, advanced: Callable[[int], None] = lambda position: None
@@ -168,8 +178,7 @@ class Receiver:
                 if fetch.assembly.position:
                     advanced(fetch.assembly.position)
                 self._ask(fetch)
-                while not (fetch.assembly.complete or await within(_TICK, fetch.whole.wait())):
-                    self._post(self.requests.tick(request, self._clock()))
+                await fetch.whole.wait()
                 if on_disk:  # which may have been longer
                     os.truncate(path, manifest.size)
             finally:

@@ -74,7 +74,7 @@ class Sessions:
                 pass  # it says so again
             case Update(token=token) if client.assignment and token == open_token:
                 client.verdicts = {}  # it has heard them, or its next heartbeat asks again
-                if self._gateway.echoes(name):  # it repeats its offer at once when its connection is new
+                if token in self._uploads and self._gateway.echoes(name):  # as it does when its connection is new
                     self._uploads.receiver.doubt(name)
                 self._downloads.holds(name, client.assignment.model.version)
                 self._progress.reached(name, token, 0, self._clock())

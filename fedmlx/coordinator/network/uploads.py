@@ -40,6 +40,9 @@ class Uploads:
     def __getitem__(self, token: str) -> Contribution:
         return self._uploads[token].contribution
 
+    def __contains__(self, token: str) -> bool:
+        return token in self._uploads
+
     @property
     def room(self) -> float:
         """The bytes that the line has proved that it can have in flight."""

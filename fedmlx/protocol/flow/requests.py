@@ -83,18 +83,18 @@ class Requests:
     def doubt(self, peer: str, now: float) -> Outgoing:
         """The peer's connection may be new. Anyone can forge a sign of that, so it is no evidence."""
         outgoing: Outgoing = []
-        for request in self._requests.values():
-            if request.peer == peer and request.flying:
-                request.doubted = True
-                outgoing += self._suspect(request, self.window.order) if self._echoes(peer) else self.tick(request, now)
+        for request in [each for each in self._requests.values() if each.peer == peer and each.flying]:
+            request.doubted = True
+            outgoing += self._suspect(request, self.window.order) if self._echoes(peer) else self.tick(now)
         return outgoing
 
-    def tick(self, request: Request, now: float) -> Outgoing:
-        """Call it twice a second for each request."""
+    def tick(self, now: float) -> Outgoing:
+        """Call it twice a second while anything is wanted."""
         outgoing: Outgoing = []
-        if request.flying and now >= request.quiet_since + self._patience(request):
-            request.quiet_since, request.tries, request.doubted = now, request.tries + 1, False
-            outgoing = self._suspect(request, self.window.order)
+        for request in self._requests.values():
+            if request.flying and now >= request.quiet_since + self._patience(request):
+                request.quiet_since, request.tries, request.doubted = now, request.tries + 1, False
+                outgoing += self._suspect(request, self.window.order)
         return outgoing + self._due(now)
 
     def _patience(self, request: Request) -> float:

@@ -113,7 +113,7 @@ class Window:
         # Room is handed out in batches, since each costs a signed message.
         if not self.transfers or self._bytes > 0.75 * self._shared(next(iter(self.transfers)).chunk_size):
             return due
-        ready = [each for each in self.transfers if self._room(each) >= min(self._batch(each), len(each.waiting)) > 0]
+        ready = [t for t in self.transfers if t.waiting and self._room(t) >= min(self._batch(t), len(t.waiting))]
         while ready := sorted(ready, key=lambda each: len(each.flying)):
             sharers = min(len(ready), 4)
             for transfer in list(ready):

@@ -84,7 +84,7 @@ class Fleet:
 
     def _tick(self, request):
         if self.missing[request.peer][1]:
-            self._post(self.requests.tick(request, self.now))
+            self._post(self.requests.tick(self.now))
             self.at(self.now + 0.5, lambda: self._tick(request))
 
     def round(self, chunks):
@@ -199,7 +199,7 @@ def asking(echoes):
 
 def test_a_timer_sends_only_probes_and_their_echo_spares_what_is_unsent():
     requests, request = asking(echoes=True)
-    sent = [message for now in range(1, 600) for _, message in requests.tick(request, now)]
+    sent = [message for now in range(1, 600) for _, message in requests.tick(now)]
     assert len(sent) > 50 and {type(message) for message in sent} == {Probe}
     echo = Echo(request.blob, sent[0].number, unsent=[1])
     assert requests.echoed("b", echo, 600) == []
@@ -216,5 +216,5 @@ def test_a_new_connection_asks_again_at_once_and_a_sign_of_the_peers_only_probes
 def test_a_peer_that_cannot_echo_is_never_probed_and_is_asked_again_late_or_after_a_sign():
     requests, request = asking(echoes=False)
     again = [("a", Want(request.blob, [0, 1], again=True))]
-    assert requests.tick(request, NO_ECHO - 1) == [] and requests.tick(request, NO_ECHO) == again
-    assert requests.doubt("a", NO_ECHO + 1) == [] and requests.tick(request, NO_ECHO + 2) == again
+    assert requests.tick(NO_ECHO - 1) == [] and requests.tick(NO_ECHO) == again
+    assert requests.doubt("a", NO_ECHO + 1) == [] and requests.tick(NO_ECHO + 2) == again
