@@ -81,11 +81,13 @@ class Connection:
         self._socket: Any = None  # while it is open
         self._failure: Exception = ConnectionError("the connection was lost")
         self._answered, self._drained, self._closed = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._drained.set()
         self._unconfirmed: dict[int | None, str] = {}  # topics, by the id of the request to subscribe
         self._arrivals: list[MQTTMessage] = []
 
     def send(self, topic: str, packet: bytes) -> None:
         self._client.publish(topic, packet)
+        self._write()
 
     async def drained(self) -> None:
         await self._drained.wait()
@@ -94,6 +96,7 @@ class Connection:
         _, request = self._client.subscribe(topic)
         self._unconfirmed[request] = topic
         self._answered.clear()
+        self._write()
 
     async def answered(self) -> None:
         """Wait until the broker has accepted the login, and every subscription since. A refusal ends `run`."""
@@ -101,6 +104,7 @@ class Connection:
 
     def unsubscribe(self, topic: str) -> None:
         self._client.unsubscribe(topic)
+        self._write()
 
     async def run(self, arrived: Callable[[str, bytes], bool], room: Callable[[], Awaitable[object]]) -> None:
         """Raises when the connection ends. Whenever `arrived` is false, packets are left at the broker until `room`."""
@@ -113,7 +117,7 @@ class Connection:
 
     async def _dial(self) -> None:
         client, address = self._client, self._address
-        client.on_socket_register_write = lambda *_: None  # or paho would send the login from the thread
+        client.on_socket_register_write = lambda *_: None  # or paho would write by itself, even from the thread
         dialling = self._loop.run_in_executor(None, client.connect, address.host, address.port, KEEP_ALIVE)
 
         def abandon(_: object) -> None:
@@ -133,7 +137,6 @@ class Connection:
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         client.on_connect, client.on_subscribe = self._on_connect, self._on_subscribe
         client.on_message = lambda client, _, message: self._arrivals.append(message)
-        client.on_socket_register_write = self._write_soon
         client.on_socket_close = lambda *_: self._close()
         self._write()
 
@@ -154,21 +157,23 @@ class Connection:
         if not await within(_LOGIN_WITHIN, self._answered.wait()):
             raise TimeoutError("timed out")
         while True:
-            await asyncio.sleep(1)
+            await asyncio.sleep(KEEP_ALIVE / 10)
             self._guarded(self._client.loop_misc)
-
-    def _write_soon(self, *_: object) -> None:
-        self._drained.clear()
-        self._loop.call_soon(self._write)
+            self._write()
 
     def _write(self) -> None:
+        """Send what paho has queued, at once unless the socket is known to be full."""
+        if self._drained.is_set() and self._client.want_write():
+            self._guarded(self._client.loop_write)
+            if self._socket and self._client.want_write():
+                self._drained.clear()
+                self._loop.add_writer(self._socket.fileno(), self._writable)
+
+    def _writable(self) -> None:
         self._guarded(self._client.loop_write)
-        if self._socket and self._client.want_write():
-            self._loop.add_writer(self._socket.fileno(), self._write)
-            return
-        if self._socket:
+        if self._socket and not self._client.want_write():
             self._loop.remove_writer(self._socket.fileno())
-        self._drained.set()
+            self._drained.set()
 
     async def _read(self, arrived: Callable[[str, bytes], bool], room: Callable[[], Awaitable[object]]) -> None:
         full = asyncio.Event()
@@ -178,6 +183,7 @@ class Connection:
                 self._guarded(self._client.loop_read)
                 if len(self._arrivals) <= count:
                     break
+            self._write()
             arrivals, self._arrivals = self._arrivals, []
             if not all([arrived(message.topic, bytes(message.payload)) for message in arrivals]):  # noqa: C419
                 full.set()
@@ -205,6 +211,7 @@ class Connection:
         try:
             if self._socket:
                 self._client.disconnect()
+                self._write()
                 await within(1, self._closed.wait())
         finally:
             self._close()
