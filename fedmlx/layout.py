@@ -31,6 +31,10 @@ class Layout(Struct, frozen=True):
     fingerprint: dict[str, str] = {}  # whatever else the task says must be the same everywhere
     schema: dict[str, str] | None = None  # apart from that, since release 0.1 neither sends it nor expects it
 
+    def __hash__(self) -> int:
+        """So that what follows from a layout can be cached. Unlike `==`, it tells apart two orders of the tensors."""
+        return hash((*self.tensors, *self.extras))
+
     def named(self, *roles: Role) -> list[str]:
         return [name for name, tensor in self.tensors.items() if tensor.role in roles]
 

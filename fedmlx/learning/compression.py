@@ -28,6 +28,9 @@ class Codec(Protocol):
     def decode(self, part: Part, size: int, start: int, stop: int) -> np.ndarray:
         """A stretch of a flat tensor of `size` numbers. `start` is a multiple of `BLOCK`."""
 
+    def decode_joined(self, part: Callable[[str], np.ndarray], sizes: np.ndarray) -> np.ndarray:
+        """Several flat tensors end to end, none of them empty. `part` gives their parts of one suffix, likewise."""
+
 
 @dataclass(frozen=True)
 class Cast:
@@ -41,6 +44,9 @@ class Cast:
 
     def decode(self, part: Part, size: int, start: int, stop: int) -> np.ndarray:
         return part("", start, stop).astype(np.float32, copy=False)
+
+    def decode_joined(self, part: Callable[[str], np.ndarray], sizes: np.ndarray) -> np.ndarray:
+        return part("").astype(np.float32, copy=False)
 
 
 @dataclass(frozen=True)
@@ -65,12 +71,22 @@ class Blockwise:
         return {":codes": codes[: -(-values.size * self.bits // 8)], ":scales": scales}
 
     def decode(self, part: Part, size: int, start: int, stop: int) -> np.ndarray:
-        codes = part(":codes", start * self.bits // 8, -(-stop * self.bits // 8))
-        if self.bits == 4:
-            codes = np.stack([codes >> 4, (codes << 4) >> 4], axis=1).reshape(-1)
+        codes = self._unpacked(part(":codes", start * self.bits // 8, -(-stop * self.bits // 8)))
         values = _blocks(codes).astype(np.float32)
         values *= part(":scales", start // BLOCK, -(-stop // BLOCK))[:, None]
         return values.reshape(-1)[: stop - start]
+
+    def decode_joined(self, part: Callable[[str], np.ndarray], sizes: np.ndarray) -> np.ndarray:
+        codes, blocks = self._unpacked(part(":codes")), -(-sizes // BLOCK)
+        if self.bits == 4:  # an odd number of codes is followed by a spare one
+            codes = np.delete(codes, np.cumsum(sizes + sizes % 2)[sizes % 2 == 1] - 1)
+        lengths = np.full(blocks.sum(), BLOCK)
+        lengths[np.cumsum(blocks) - 1] -= -sizes % BLOCK
+        values: np.ndarray = codes * np.repeat(part(":scales"), lengths)
+        return values
+
+    def _unpacked(self, codes: np.ndarray) -> np.ndarray:
+        return np.stack([codes >> 4, (codes << 4) >> 4], axis=1).reshape(-1) if self.bits == 4 else codes
 
 
 def _blocks(flat: np.ndarray) -> np.ndarray:
@@ -105,6 +121,11 @@ class TopK:
 
         values, span = np.zeros(stop - start, np.float32), (before(start), before(stop))
         values[part(":places", *span) - start] = part(":values", *span)
+        return values
+
+    def decode_joined(self, part: Callable[[str], np.ndarray], sizes: np.ndarray) -> np.ndarray:
+        values, counts = np.zeros(sizes.sum(), np.float32), [self._count(size) for size in sizes.tolist()]
+        values[part(":places") + np.repeat(np.cumsum(sizes) - sizes, counts)] = part(":values")
         return values
 
 

@@ -11,7 +11,7 @@ def reducer(cohort: Cohort, config: Config) -> Reduce:
     n = len(cohort.updates)
     f = max(0, min(config.aggregation.hostile(n), (n - 3) // 2))
     products = np.zeros((n, n))
-    for name, _, stack in cohort.blocks():
+    for name, stack in cohort.blocks():
         rows = stack * cohort.discounts(name)[:, None]
         products += rows @ rows.T
     distances = np.diag(products)[:, None] + np.diag(products) - 2 * products  # squared

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import TypeAlias
 
 import numpy as np
 
@@ -9,20 +11,26 @@ from fedmlx.causes import Cause
 from fedmlx.errors import listing
 from fedmlx.layout import Layout, Shape, mismatches
 from fedmlx.learning.compression import EXACT, Codec, codec
-from fedmlx.learning.server.tensor_file import TensorFile
+from fedmlx.learning.server.bundles import bundled
+from fedmlx.learning.server.tensor_file import Header, TensorFile
 
 # Far beyond any real change, and small enough that an optimizer can square it in float32.
 _LARGEST = 1e15
 _LARGEST_FLOAT16 = 65504.0
 _LARGEST_CODE = 128
+_STRETCH = 2**16  # numbers that stay in the processor's cache
+
+Allowed: TypeAlias = Mapping[str, tuple[str, float | None]]  # each array's dtype, and any bound on its values
 
 
-def codecs(layout: Layout, compression: str) -> dict[str, tuple[Codec, Shape]]:
+@lru_cache(maxsize=4)
+def codecs(layout: Layout, compression: str) -> Mapping[str, tuple[Codec, Shape]]:
     """How each tensor of an update is coded. Only changes are compressed, since only they have error feedback."""
     trained, code = set(layout.named("trained")), codec(compression)
     return {name: (code if name in trained else EXACT, shape) for name, shape in layout.update_shapes().items()}
 
 
+@lru_cache(maxsize=4)
 def largest_update(layout: Layout, compression: str) -> int:
     """In bytes: its numbers, and a generous header."""
     return 1024 + sum(
@@ -33,6 +41,20 @@ def largest_update(layout: Layout, compression: str) -> int:
 
 
 def fault_of_update(file: TensorFile, layout: Layout, compression: str) -> Cause | None:
+    expected, allowed = _expected(layout, compression)
+    if file.shapes != expected:
+        ours, theirs = ({name: list(shape) for name, shape in side.items()} for side in (expected, file.shapes))
+        wrong = listing(mismatches(ours, theirs, "in the update"), 3, "; ")
+        return Cause("wrong_shapes", f"its tensors do not fit the model: {wrong}")
+    advice = Cause("diverged", "if training diverged, lower client.learning_rate")
+    with file.kept_open():
+        if any(_fault(file, names, *allowed[names[0]], advice) for names in _alike(file.header, layout, compression)):
+            return first_fault(file, allowed, advice)  # which finds the tensor to name
+    return None
+
+
+@lru_cache(maxsize=4)
+def _expected(layout: Layout, compression: str) -> tuple[Mapping[str, Shape], Allowed]:
     expected: dict[str, Shape] = {}
     allowed = {}
     for name, (own, shape) in codecs(layout, compression).items():
@@ -41,11 +63,16 @@ def fault_of_update(file: TensorFile, layout: Layout, compression: str) -> Cause
         bounds = {":places": math.prod(shape) - 1, ":scales": bound / _LARGEST_CODE, ":codes": None}
         for suffix, (part, dtype) in own.parts(shape).items():
             expected[name + suffix], allowed[name + suffix] = part, (dtype, bounds.get(suffix, bound))
-    if file.shapes != expected:
-        ours, theirs = ({name: list(shape) for name, shape in side.items()} for side in (expected, file.shapes))
-        wrong = listing(mismatches(ours, theirs, "in the update"), 3, "; ")
-        return Cause("wrong_shapes", f"its tensors do not fit the model: {wrong}")
-    return first_fault(file, allowed, Cause("diverged", "if training diverged, lower client.learning_rate"))
+    return expected, allowed
+
+
+@lru_cache(maxsize=4)
+def _alike(header: Header, layout: Layout, compression: str) -> list[tuple[str, ...]]:
+    """The arrays that can be looked through together, in the order in which they lie."""
+    expected, allowed = _expected(layout, compression)
+    kinds = {name: str((*allowed[name], header.dtypes[name], _rising(name) and expected[name])) for name in allowed}
+    order = sorted(allowed, key=lambda name: (kinds[name], header.spans[name].start))
+    return [bundle.names for bundle in bundled(order, expected, kinds.get, _STRETCH)]
 
 
 def magnitude(file: TensorFile) -> float:
@@ -55,22 +82,30 @@ def magnitude(file: TensorFile) -> float:
 
 
 def _stretches(file: TensorFile, name: str) -> Iterator[np.ndarray]:
-    """Each overlaps the next by one number, and is small enough to stay in the processor's cache."""
-    return (file.read(name, start, start + 2**16 + 1) for start in range(0, math.prod(file.shapes[name]), 2**16))
+    """Each overlaps the next by one number."""
+    return (file.read(name, start, start + _STRETCH + 1) for start in range(0, math.prod(file.shapes[name]), _STRETCH))
 
 
-def first_fault(file: TensorFile, allowed: Mapping[str, tuple[str, float | None]], advice: Cause) -> Cause | None:
-    """`allowed` has each array's dtype, and any bound on its values. `advice` is for a value beyond that."""
-    for name, (dtype, bound) in allowed.items():
-        if file.dtypes[name] != dtype:
-            return Cause("wrong_dtype", f"{name} has dtype {file.dtypes[name]}; it must be {dtype}", {"tensor": name})
-        if bound is None:
-            continue
-        for values in _stretches(file, name):
-            if not (size := max(float(values.max()), -float(values.min()))) <= bound:  # both are NaN if any value is
-                return out_of_range(name, size, advice)
-            if name.endswith(":places") and (values[1:] <= values[:-1]).any():
-                return Cause("bad_tensors", f"{name} is not in rising order")
+def _rising(name: str) -> bool:
+    return name.endswith(":places")
+
+
+def first_fault(file: TensorFile, allowed: Allowed, advice: Cause) -> Cause | None:
+    """`advice` is for a value beyond its bound."""
+    return next(filter(None, (_fault(file, (name,), *limits, advice) for name, limits in allowed.items())), None)
+
+
+def _fault(file: TensorFile, names: tuple[str, ...], dtype: str, bound: float | None, advice: Cause) -> Cause | None:
+    """Of one array, or of several of a kind, for which it names the first."""
+    if file.dtypes[name := names[0]] != dtype:
+        return Cause("wrong_dtype", f"{name} has dtype {file.dtypes[name]}; it must be {dtype}", {"tensor": name})
+    if bound is None:
+        return None
+    for values in [file.joined(names)] if len(names) > 1 else _stretches(file, name):
+        if not (size := max(float(values.max()), -float(values.min()))) <= bound:  # both are NaN if any value is
+            return out_of_range(name, size, advice)
+        if _rising(name) and ((rows := values.reshape(len(names), -1))[:, 1:] <= rows[:, :-1]).any():
+            return Cause("bad_tensors", f"{name} is not in rising order")
     return None
 
 

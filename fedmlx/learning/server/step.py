@@ -6,19 +6,18 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
-import mlx.optimizers as optim
 import numpy as np
 
 from fedmlx.config import Config
 from fedmlx.errors import FedmlxError, listing
 from fedmlx.layout import SHARED, Layout, mismatches
-from fedmlx.learning import model_differences, optimizers, rules, schedules, tensors
+from fedmlx.learning import model_differences, rules, schedules, tensors
 from fedmlx.learning.runtime import hardware
-from fedmlx.learning.server import screening
+from fedmlx.learning.server import screening, server_optimizer
+from fedmlx.learning.server.bundles import Bundle
 from fedmlx.learning.server.contribution import Contribution
 from fedmlx.learning.server.fold import Alignment, Arrays, Cohort, Rule, RuleContext, Update
 from fedmlx.learning.server.global_model import Checkpoint, Diverged, GlobalModel, not_finite
-from fedmlx.learning.tensors import Tensors
 from fedmlx.privacy import noise
 
 _MASTER, _RULE = "master/", "rule/"
@@ -50,8 +49,8 @@ class Combined(NamedTuple):
     alignments: Sequence[Alignment] = ()
 
 
-def take(round: Round) -> Combined:
-    """To save memory, it uses `round.before` up."""
+def take(round: Round, scale: float = 1.0) -> Combined:
+    """The folded change to each trained tensor is multiplied by `scale`. To save memory, it uses `round.before` up."""
     model, before, config, layout = round.model, round.before, round.model.config, round.model.layout
     context = RuleContext(
         round=round.number,
@@ -65,28 +64,29 @@ def take(round: Round) -> Combined:
     origins = {name: np.array(weights[name].astype(mx.float32)) for name in layout.named("averaged")}
     changes, alignments = _fold(round, origins, context)
     with hardware.using("cpu", config.client.threads):  # the same bits on a Mac with or without a busy GPU
-        for name, origin in origins.items():
-            change = changes.pop(name)
-            value = origin if name in model.frozen_statistics else origin + change
-            value = np.maximum(value, 0) if name.endswith("running_var") else value  # after noise, or an attack
-            weights[name] = mx.array(value).astype(weights[name].dtype)
-        masters, training, metrics = _optimize(round, changes)
+        for bundle in [bundle for bundle in changes if bundle.names[0] in origins]:
+            for name, change in bundle.split(changes.pop(bundle)).items():
+                value = origins[name] if name in model.frozen_statistics else origins[name] + change
+                value = np.maximum(value, 0) if name.endswith("running_var") else value  # after noise, or an attack
+                weights[name] = mx.array(value).astype(weights[name].dtype)
+        masters, training, finite, metrics = _optimize(round, changes, scale)
         weights |= tensors.prefixed(SHARED, context.shared)
         setting, difference = config.server.compression, None
+        lossy = [name for name in masters if setting != "none" or weights[name].dtype != mx.float32]
         if setting == "none":
-            published = {name: value.astype(weights[name].dtype) for name, value in masters.items()}
+            published = masters | {name: masters[name].astype(weights[name].dtype) for name in lossy}
         else:
             published, parts = model_differences.towards(setting, weights, masters)
             difference = {name: value for name, value in weights.items() if name not in masters} | parts
-        lossy = (name for name in masters if difference or weights[name].dtype != mx.float32)
         training |= {_MASTER + name: masters[name] for name in lossy} | tensors.prefixed(_RULE, context.state)
         after = Checkpoint(weights | published, training, difference).evaluated()
-        if broken := not_finite(after.weights):
+        unchecked = {name: value for name, value in after.weights.items() if value is not masters.get(name)}
+        if broken := not_finite(unchecked if finite else after.weights):
             raise _diverged(config, layout, broken)
         return Combined(after, metrics, alignments)
 
 
-def _fold(round: Round, origins: Arrays, context: RuleContext) -> tuple[Arrays, list[Alignment]]:
+def _fold(round: Round, origins: Arrays, context: RuleContext) -> tuple[dict[Bundle, np.ndarray], list[Alignment]]:
     config, layout, contributions = round.model.config, round.model.layout, round.contributions
     codecs = {code: screening.codecs(layout, code) for code in {c.compression for c in contributions}}
     updates = [
@@ -120,27 +120,19 @@ def _by_own_rule(rule: Rule, layout: Layout, updates: Sequence[Update], context:
     return changes
 
 
-def _optimize(round: Round, changes: Arrays) -> tuple[Tensors, Tensors, dict[str, float | None]]:
-    """It empties `changes`, and works a tensor at a time, so that no copy of the whole model is needed twice."""
+def _optimize(round: Round, changes: dict[Bundle, np.ndarray], scale: float) -> server_optimizer.Stepped:
     config, before = round.model.config, round.before
-    gradients = {name: -mx.array(changes.pop(name)) for name in round.model.layout.named("trained")}
+    if scale != 1:
+        for bundle in changes:
+            changes[bundle] *= float(scale)
+    names = round.model.layout.named("trained")
+    masters = {name: before.training.pop(_MASTER + name, before.weights[name]) for name in names}
+    masters |= {name: value.astype(mx.float32) for name, value in masters.items() if value.dtype != mx.float32}
     settings = schedules.spanning(config.server, config.rounds.total)
-    metrics: dict[str, float | None] = {}
-    if settings.clip_norm:
-        gradients, norm = optim.clip_grad_norm(gradients, settings.clip_norm)
-        metrics["server_grad_norm"] = float(norm)
-    masters = {name: before.training.get(_MASTER + name, before.weights[name]).astype(mx.float32) for name in gradients}
-    optimizer, prefix = optimizers.build(settings, 0.0), f"optimizer/{settings.optimizer}/"
-    # Nested, since the state's top level has keys of its own that a tensor's name could clash with.
-    optimizer.init({"tensors": masters})
-    tensors.overwrite(optimizer.state, tensors.under(prefix, before.training))
-    optimizer.learning_rate = schedules.rate(settings, round.number - 1)
-    stepped = optimizer.apply_gradients({"tensors": gradients}, {"tensors": masters})["tensors"]
-    del gradients, masters
+    rate = schedules.rate(settings, round.number - 1)
+    stepped = server_optimizer.apply(settings, rate, changes, masters, before.training)
     before.training.clear()
-    for name, value in stepped.items():
-        mx.eval(value, optimizer.state["tensors"][name])
-    return stepped, tensors.prefixed(prefix, tensors.flatten(optimizer.state)), metrics
+    return stepped
 
 
 def _diverged(config: Config, layout: Layout, broken: Collection[str]) -> Diverged:

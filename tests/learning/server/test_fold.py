@@ -12,11 +12,11 @@ from fedmlx.learning.server.tensor_file import TensorFile, Unreadable
 SHAPES = {"large": (700, 1001), "scalar": ()}  # the first is several blocks long
 
 
-@pytest.fixture(params=["file", "memory"])
+@pytest.fixture(params=["file", "bytes", "array"])
 def source(request, tmp_path):
     def made(content, name="update"):
         (path := tmp_path / name).write_bytes(content)
-        return path if request.param == "file" else content
+        return {"file": path, "bytes": content, "array": np.frombuffer(content, np.uint8)}[request.param]
 
     return made
 
@@ -32,6 +32,7 @@ def test_the_mean_of_values_is_their_change_from_the_origin_and_reading_alters_n
     cohort = Cohort(updates, SHAPES, origins)
     for _ in range(2):
         mean, _ = cohort.fold(cohort.mean([1, 3], 4))
+        mean = {name: part for bundle, flat in mean.items() for name, part in bundle.split(flat).items()}
         for name, origin in origins.items():
             np.testing.assert_array_equal(mean[name], (values[0][name] + 3 * values[1][name]) / 4 - origin)
 
