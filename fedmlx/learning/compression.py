@@ -15,6 +15,7 @@ import numpy as np
 from fedmlx.layout import Shape
 
 BLOCK = 256
+_MARK = 4096  # a search among top-k's places looks at one in so many
 Part: TypeAlias = Callable[[str, int, int], np.ndarray]  # reads one of a tensor's parts by its suffix, from and to
 
 
@@ -113,14 +114,14 @@ class TopK:
         return {":places": places.astype(np.uint32), ":values": flat[places]}
 
     def decode(self, part: Part, size: int, start: int, stop: int) -> np.ndarray:
-        def before(place: int) -> int:
-            kept = range(self._count(size))
-            if not 0 < place < size:
-                return len(kept) if place else 0
-            return bisect_left(kept, place, key=lambda index: int(part(":places", index, index + 1)[0]))
-
-        values, span = np.zeros(stop - start, np.float32), (before(start), before(stop))
-        values[part(":places", *span) - start] = part(":values", *span)
+        # Each read costs a system call, so the search ends among the places of one longer read.
+        marks = range(0, self._count(size), _MARK)
+        passed = bisect_left(marks, start, key=lambda index: int(part(":places", index, index + 1)[0])) if start else 0
+        first = max(passed - 1, 0) * _MARK
+        places = part(":places", first, first + _MARK + stop - start)
+        a, b = np.searchsorted(places, np.array([start, stop], places.dtype)).tolist()
+        values = np.zeros(stop - start, np.float32)
+        values[places[a:b] - start] = part(":values", first + a, first + b)
         return values
 
     def decode_joined(self, part: Callable[[str], np.ndarray], sizes: np.ndarray) -> np.ndarray:

@@ -148,3 +148,14 @@ async def test_a_client_whose_copy_is_damaged_fetches_the_whole_model(tmp_path, 
         await agent
         np.testing.assert_array_equal(linear.vector(mx.load(str(tmp_path / "out.npz"))), await fleet.weights())
     assert "fetching the whole model" in caplog.text
+
+
+@pytest.mark.parametrize("share", [0.0001, 0.3, 1.0])
+def test_any_stretch_of_a_top_k_tensor_can_be_decoded_alone(share):
+    code, values = codec(f"topk:{share}"), np.random.default_rng(0).standard_normal(30_000, np.float32)
+    parts = code.encode(values)
+    expected = np.where(np.isin(np.arange(values.size), parts[":places"]), values, 0)
+    for start in range(0, values.size, 256):
+        stop = min(start + 512, values.size)
+        found = code.decode(lambda suffix, a, b: parts[suffix][a:b], values.size, start, stop)
+        np.testing.assert_array_equal(found, expected[start:stop])

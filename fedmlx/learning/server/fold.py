@@ -179,7 +179,7 @@ class Cohort:
 
         # A second thread needs a block's memory too, and is not worth starting for a few.
         count, numbers = len(self.updates), sum(bundle.size for bundle in bundles)
-        at_once = count * self._width <= _STACK < count * numbers
+        at_once = count * self._width <= _STACK and count * numbers > 4 * _STACK
         with ExitStack() as files:
             for update in self.updates[:_OPEN]:
                 files.enter_context(update._file.kept_open())

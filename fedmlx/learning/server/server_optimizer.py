@@ -111,7 +111,7 @@ def _adam(adam: Any) -> _Step:
                 v += (1 - b2) * np.square(delta)
                 w -= c1 * m / (np.sqrt(v) * c2 + adam.eps)
 
-        in_halves(work, range(0, change.size, _STRETCH), at_once=change.size > 6 * _STRETCH)
+        in_halves(work, range(0, change.size, _STRETCH), at_once=change.size > 32 * _STRETCH)
         return stepped
 
     return step

@@ -21,7 +21,7 @@ from fedmlx.learning.server.tensor_file import TensorFile
 
 SMALL = {"a": (3, 5), "b": (257,), "mean": (4,), "one": (), "c": (2, 3, 7), "d": (256,), "e": (256,), "f": (3,)}
 # Enough for two threads, with one number left over after its last whole block.
-SHAPES = SMALL | {"large": (4 * 2**16 + 1,)}
+SHAPES = SMALL | {"large": (2**20 + 1,)}
 SGD = {"optimizer": "sgd"}
 
 
