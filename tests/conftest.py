@@ -25,6 +25,13 @@ def private_data_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "user-data"))
 
 
+@pytest.fixture(params=["direct", "protocol"])
+def either_way(request, monkeypatch):
+    """Runs a test twice, the second time with all its simulations going through the protocol."""
+    if request.param == "protocol":
+        monkeypatch.setattr("fedmlx.simulation.faults.needs_protocol", lambda config, clients: True)
+
+
 @pytest.fixture
 def mosquitto(tmp_path):
     """`mosquitto(*lines, **options)` starts a real broker on loopback."""

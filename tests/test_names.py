@@ -73,6 +73,7 @@ def test_marks_take_no_room_in_a_table(capsys):
     assert capsys.readouterr().out == "ที่    1\nabc  2\n"
 
 
+@pytest.mark.usefixtures("either_way")
 async def test_such_clients_train_find_their_homes_again_and_are_listed_in_any_locale(tmp_path, processes, monkeypatch):
     names = [NAMES[script] for script in ("Persian", "Thai", "Vietnamese")]
     for total, form in enumerate(("NFD", "NFC"), 1):

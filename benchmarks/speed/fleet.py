@@ -4,6 +4,7 @@ import asyncio
 import json
 import resource
 import sys
+import time
 from pathlib import Path
 
 import fedmlx  # isort: skip  (before MLX, which then uses the system's OpenBLAS)
@@ -21,6 +22,8 @@ task = fedmlx.Task(
     lambda: nn.Linear(784, 10), lambda model, x, y: nn.losses.cross_entropy(model(x), y, reduction="mean"), load=load
 )
 shards = {f"c{n}": str(n) for n in range(int(sys.argv[1]))}
+began = time.time()
 history = asyncio.run(fedmlx.simulate(task, shards, {"rounds": {"total": 5}, "client": {"batch_size": 50}})).history
 ends = [row["finished"] for row in history]
-print(json.dumps([steady(ends), peak_megabytes(resource.getrusage(resource.RUSAGE_SELF))]))
+peak = peak_megabytes(resource.getrusage(resource.RUSAGE_SELF))
+print(json.dumps([steady(ends), peak, 0, 0, ends[0] - began]))

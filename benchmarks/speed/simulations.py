@@ -1,18 +1,23 @@
-"""usage: simulations.py fedmlx|pfl|bare BATCH ROUNDS. The Fashion-MNIST setting, on random numbers of the same shape.
+"""usage: simulations.py SIDE BATCH ROUNDS. The Fashion-MNIST setting, on random numbers of the same shape.
 
-100 clients hold 600 rows each, and 10 train in a round. `bare` is their compiled steps and nothing else.
+100 clients hold 600 rows each, and 10 train in a round. The side `fedmlx` is `simulate()` with its step compiled,
+`defaults` leaves `client.compile` alone, and `command` is `fedmlx simulate` with its state folder. `bare` is the
+compiled steps and nothing else.
 """
 
 import asyncio
 import ctypes
 import json
+import shutil
 import sys
 import time
+from functools import partial
 from typing import Any
 
+import ours
 from measures import steady
 
-if sys.platform == "linux":  # the same OpenBLAS, on one thread, for all three
+if sys.platform == "linux":  # the same OpenBLAS, on one thread, for every side
     ctypes.CDLL("libopenblas.so.0", ctypes.RTLD_GLOBAL).openblas_set_num_threads(1)
 
 import mlx.core as mx
@@ -37,12 +42,32 @@ class Network(nn.Module):
         return {}
 
 
-def with_fedmlx(batch: int, rounds: int) -> list[float]:
+def task(options: dict[str, Any]) -> Any:
     import fedmlx
 
-    config = {"rounds": {"total": rounds, "max_clients": 10}, "client": {"batch_size": batch, "compile": True}}
-    result = asyncio.run(fedmlx.simulate(fedmlx.Task(Network, Network.loss), SHARDS, config))
-    return [row["finished"] for row in result.history]
+    return fedmlx.Task(Network, Network.loss)
+
+
+def with_fedmlx(batch: int, rounds: int, **client: bool) -> list[float]:
+    import fedmlx
+
+    config = {"rounds": {"total": rounds, "max_clients": 10}, "client": {"batch_size": batch, **client}}
+    return [row["finished"] for row in asyncio.run(fedmlx.simulate(task, SHARDS, config)).history]
+
+
+def with_command(batch: int, rounds: int) -> list[float]:
+    with ours.scratch() as place:
+        for name, (x, y) in SHARDS.items():
+            np.savez(place.folder / name, x=x, y=y)
+        for script in ("simulations.py", "measures.py", "ours.py"):
+            shutil.copy(ours.HERE / script, place.folder)
+        (place.folder / "fedmlx.toml").write_text(
+            f'task = "simulations:task"\nrounds = {{total = {rounds}, max_clients = 10}}\n'
+            f"client = {{batch_size = {batch}, compile = true}}\nsimulation.shards = {[f'{n}.npz' for n in SHARDS]}"
+        )
+        if place.start(*ours.FEDMLX, "simulate", ".", "--state=state").wait():
+            place.fail()
+        return [row["finished"] for row in ours.history(place)]
 
 
 def with_pfl(batch: int, rounds: int) -> list[float]:
@@ -87,5 +112,7 @@ def bare(batch: int, rounds: int) -> list[float]:
     return ends
 
 
-simulator = {"fedmlx": with_fedmlx, "pfl": with_pfl, "bare": bare}[sys.argv[1]]
-print("\n" + json.dumps([steady(simulator(int(sys.argv[2]), int(sys.argv[3])))]))
+if __name__ == "__main__":
+    sides = {"fedmlx": partial(with_fedmlx, compile=True), "defaults": with_fedmlx, "command": with_command}
+    simulator = (sides | {"pfl": with_pfl, "bare": bare})[sys.argv[1]]
+    print("\n" + json.dumps([steady(simulator(int(sys.argv[2]), int(sys.argv[3])))]))

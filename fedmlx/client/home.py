@@ -70,13 +70,13 @@ class Home:
 
     def credentials(self, invite: Invite | None, name: str | None) -> Credentials:
         """Who this client is, saved."""
-        if (credentials := self.draft(invite, name)) != self._stored():
+        if (credentials := self.draft(invite, name)) != self.stored():
             self.save(credentials)
         return credentials
 
     def draft(self, invite: Invite | None, name: str | None) -> Credentials:
         """Who this client would be. A new invite to the same federation brings a new broker address or login."""
-        stored = self._stored()
+        stored = self.stored()
         if stored is None and invite is None:
             raise FedmlxError(
                 f"no client has joined from {self.path}; give the --invite that `fedmlx invite DIR` prints"
@@ -96,7 +96,7 @@ class Home:
             stored is not None and stored.joined,
         )
 
-    def _stored(self) -> Credentials | None:
+    def stored(self) -> Credentials | None:
         path = self.path / _FILE
         try:
             fields = msgspec.json.decode(path.read_bytes(), type=dict)

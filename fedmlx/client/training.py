@@ -19,6 +19,7 @@ from fedmlx.learning import datasets, evaluation
 from fedmlx.learning.local.changes import Alteration
 from fedmlx.learning.local.learner import Learner, LocalResult, Work
 from fedmlx.learning.runtime.thread import compute
+from fedmlx.learning.tensors import Tensors
 from fedmlx.protocol.limits import MAX_METRIC_NAME, MAX_METRICS
 from fedmlx.protocol.messages import Assignment, Profile
 from fedmlx.task import Task, TaskSource, configured
@@ -89,7 +90,7 @@ class Training:
         return await compute(lambda: jobs.perform(self._learner, work()))
 
     async def perform(
-        self, assignment: Assignment, weights: Path, state: bytes | None, alter: Alteration | None = None
+        self, assignment: Assignment, weights: Path | Tensors, state: bytes | None, alter: Alteration | None = None
     ) -> LocalResult:
         """Cancelling this stops the work at its next report of progress."""
         unwanted = threading.Event()

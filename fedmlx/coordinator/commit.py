@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fedmlx import jobs
 from fedmlx.causes import Cause
 from fedmlx.coordinator import blame, log, planning
-from fedmlx.coordinator.network.fleet import Fleet
+from fedmlx.coordinator.any_fleet import AnyFleet
 from fedmlx.coordinator.rounds.events import Aborted, Commit, CommitOutcome, Committed, Halted, Refused
 from fedmlx.coordinator.run import Run
 from fedmlx.coordinator.storage import assignments, chain, checkpoints, membership, versions
@@ -23,7 +23,7 @@ from fedmlx.protocol.messages import Verdict
 from fedmlx.text import figures
 
 
-async def commit(run: Run, fleet: Fleet, effect: Commit) -> CommitOutcome:
+async def commit(run: Run, fleet: AnyFleet, effect: Commit) -> CommitOutcome:
     """Turn the held updates into the next version. A kill at any point leaves either the old version or the new one."""
     plan, tokens = effect.plan, [assignment.token for assignment in effect.assignments]
     assert plan.job is not None
@@ -48,7 +48,7 @@ async def commit(run: Run, fleet: Fleet, effect: Commit) -> CommitOutcome:
         central = run.head.metrics if same else await run.evaluate(combined.checkpoint, consequence)
         if job.when == "rounds":
             await run.watched.check_round(run.config, contributions, central)
-        saved = await checkpoints.save(run.store, combined.checkpoint)
+        saved = await checkpoints.save(run.store, combined.checkpoint, run.config.broker.chunk_size)
 
     # Store, in one transaction.
     async with run.store.writing() as db:
@@ -83,7 +83,7 @@ async def commit(run: Run, fleet: Fleet, effect: Commit) -> CommitOutcome:
     # Announce. The orders go out once the rounds have drawn the next clients, so that one message carries both.
     fleet.downloads.model_bytes_sent = 0
     await fleet.shut_out_revoked(run.store)  # before the new version has a key that could be given away
-    await _release(run, fleet)
+    await _release(run, fleet, saved.weights_chunks if combined else None)
     for contribution in contributions:
         fleet.uploads.retire(contribution.token)
         fleet.decide(contribution.client, contribution.token, Verdict("accepted"))
@@ -113,13 +113,13 @@ async def _pool_validation(db: Transaction, started_from: set[int]) -> None:
         await checkpoints.set_validation(db, checkpoint, metrics)
 
 
-async def _release(run: Run, fleet: Fleet) -> None:
+async def _release(run: Run, fleet: AnyFleet, digests: bytes | None) -> None:
     """Serve the new version and, if there is one, the difference that leads to it from the last."""
     head, weights, difference = run.head, run.checkpoint.weights, None
     if (parts := run.checkpoint.difference) is not None and head.kind == "train":
         difference = await compute(lambda: (tensors.to_bytes(parts), model_differences.digest(weights)))
     path = run.store.folder.weights(head.checkpoint)
-    await fleet.downloads.release(head.id, head.round, path, difference, run.config.server.compression)
+    await fleet.downloads.release(head.id, head.round, path, difference, run.config.server.compression, digests=digests)
 
 
 def _log(run: Run, clients: int) -> None:

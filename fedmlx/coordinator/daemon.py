@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from fedmlx.concurrency import race, within
+from fedmlx.coordinator.any_fleet import AnyFleet
 from fedmlx.coordinator.housekeeping import Housekeeping
 from fedmlx.coordinator.network.downloads import Downloads
 from fedmlx.coordinator.network.fleet import Fleet
@@ -40,9 +41,13 @@ class Daemon:
             self.fleet.downloads.run(),
             self.fleet.uploads.tasks.run(),
             self.loop.run(stay),
-            self.housekeeping.run(self.loop.look_for_commands),
+            self.housekeeping.run(self._look_around),
             *([] if stay else [self._leave()]),
         )
+
+    async def _look_around(self) -> None:
+        await self.loop.look_for_commands()
+        self.sessions.give_up_on_the_silent()
 
     async def _leave(self) -> None:
         await self.loop.finished.wait()
@@ -56,7 +61,7 @@ async def open_daemon(
 ) -> AsyncIterator[Daemon]:
     """`watch` sees every effect of the rounds. Members learn the `brokers`."""
     store, config, folder, layout = run.store, run.config, run.store.folder, run.model.layout
-    queue, now, chunk_size = asyncio.Queue[Event](), asyncio.get_running_loop().time, config.broker.chunk_size
+    queue, chunk_size = asyncio.Queue[Event](), config.broker.chunk_size
     gateway: Gateway = Gateway(store, link, lambda challenge: downloads.welcome(challenge))
     downloads = Downloads(
         link, gateway, config, layout, folder.base, await file_source(folder.base, chunk_size), brokers
@@ -66,22 +71,28 @@ async def open_daemon(
     receiver.requests.window.absent = downloads.scheduler.window.absent = presence.absent
     uploads = Uploads(folder, layout, chunk_size, receiver, queue.put_nowait)
     fleet = Fleet(gateway, downloads, uploads, presence, queue.put_nowait)
-    for client in (clients := await membership.clients(store)):
+    for client in await membership.clients(store):
         gateway.enrol(client["name"], client["keys"])
-    resumed = await resume_assignments(run, fleet, now() + config.rounds.timeout)
-    expected, asked = (
-        {client["name"] for client in clients if client["expected"]},
-        run.budget.times if run.budget else {},
-    )
-    rounds = Rounds(config, run.plan, resumed, expected, lambda: secrets.token_hex(16), now(), asked)
-    sessions = Sessions(store, fleet, lambda: rounds.expected, run.wall)
-    housekeeping = Housekeeping(run, fleet, sessions, rounds)
+    async with open_rounds(run, fleet, queue, watch) as (loop, housekeeping):
+        link.pace(config.broker.max_rate)
+        link.subscribe(gateway.topics.coordinator)
+        yield Daemon(link, fleet, Sessions(store, fleet, lambda: loop.expected, run.wall), loop, housekeeping)
+
+
+@asynccontextmanager
+async def open_rounds(
+    run: Run, fleet: AnyFleet, queue: asyncio.Queue[Event], watch: Callable[[Effect], None]
+) -> AsyncIterator[tuple[RoundLoop, Housekeeping]]:
+    """The parts that are the same for any fleet, which puts its events in `queue`."""
+    now, asked = asyncio.get_running_loop().time, run.budget.times if run.budget else {}
+    resumed = await resume_assignments(run, fleet, now() + run.config.rounds.timeout)
+    expected = {client["name"] for client in await membership.clients(run.store) if client["expected"]}
+    rounds = Rounds(run.config, run.plan, resumed, expected, lambda: secrets.token_hex(16), now(), asked)
+    housekeeping = Housekeeping(run, fleet, rounds)
     loop = RoundLoop(run, fleet, rounds, queue, watch, housekeeping.write_status)
     await loop.open()
-    link.pace(config.broker.max_rate)
-    link.subscribe(gateway.topics.coordinator)
     try:
-        yield Daemon(link, fleet, sessions, loop, housekeeping)
+        yield loop, housekeeping
     finally:
         with suppress(FedmlxError):  # a full disk has been reported already
             await housekeeping.save()

@@ -8,8 +8,7 @@ import msgspec
 from fedmlx import files
 from fedmlx.causes import Cause
 from fedmlx.coordinator import log
-from fedmlx.coordinator.network.fleet import Fleet
-from fedmlx.coordinator.network.sessions import Sessions
+from fedmlx.coordinator.any_fleet import AnyFleet
 from fedmlx.coordinator.rounds.state_machine import Rounds
 from fedmlx.coordinator.run import Run
 from fedmlx.errors import listing
@@ -19,16 +18,15 @@ _REMINDER = 300  # seconds
 
 
 class Housekeeping:
-    def __init__(self, run: Run, fleet: Fleet, sessions: Sessions, rounds: Rounds) -> None:
-        self._run, self._store, self._fleet, self._sessions, self._rounds = run, run.store, fleet, sessions, rounds
+    def __init__(self, run: Run, fleet: AnyFleet, rounds: Rounds) -> None:
+        self._run, self._store, self._fleet, self._rounds = run, run.store, fleet, rounds
         self._versions: dict[str, str | None] = {}  # of the clients' agents, as they were last stored
         self._clock = asyncio.get_running_loop().time
 
-    async def run(self, look_for_commands: Callable[[], Awaitable[None]]) -> None:
+    async def run(self, look_around: Callable[[], Awaitable[None]]) -> None:
         said, said_at, seen = None, 0.0, None
         while True:
-            await look_for_commands()
-            self._sessions.give_up_on_the_silent()
+            await look_around()
             await self.save()
             waiting, now = self._waiting_for(), self._clock()
             lasting, seen = seen == (self._rounds.plan, waiting), (self._rounds.plan, waiting)
@@ -38,11 +36,8 @@ class Housekeeping:
             await asyncio.sleep(1)
 
     async def save(self) -> None:
-        await self._fleet.gateway.refusals.save(self._store)
-        versions = {
-            name: client.version for name, client in self._fleet.clients.items() if client.last_seen is not None
-        }
-        if versions != self._versions:
+        await self._fleet.refusals.save(self._store)
+        if (versions := self._fleet.versions()) != self._versions:
             async with self._store.writing() as db:
                 await db.put("client_versions", (await db.get("client_versions") or {}) | versions)
             self._versions = versions
@@ -53,8 +48,7 @@ class Housekeeping:
             return Cause("halted", f"a restart or `fedmlx resume`, once this is mended: {printable(str(failure))}")
         if function := self._run.code.running:
             return Cause("user_code_running", f"{function} to return", {"function": function})
-        waiting, fleet = self._rounds.waiting_for(now := self._clock()), self._fleet
-        resting = sorted(name for name in fleet.presence if fleet.clients[name].resting)
+        waiting, resting = self._rounds.waiting_for(now := self._clock()), self._fleet.resting()
         return waiting.and_also(f"; resting: {listing(resting)}") if resting and self._rounds.between(now) else waiting
 
     def write_status(self) -> None:
@@ -64,6 +58,6 @@ class Housekeeping:
             "paused": self._rounds.paused,
             "waiting_for": waiting.words,
             "waiting_cause": waiting.coded,
-            "clients": {name: self._fleet.describe(name) for name in self._fleet.gateway.by_name},
+            "clients": self._fleet.described(),
         }
         files.write(self._store.folder.status, msgspec.json.encode(live), durable=False)

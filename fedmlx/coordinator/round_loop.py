@@ -11,9 +11,9 @@ from fedmlx import files
 from fedmlx.causes import Cause
 from fedmlx.concurrency import within
 from fedmlx.coordinator import planning
+from fedmlx.coordinator.any_fleet import AnyFleet
 from fedmlx.coordinator.blame import ServerOvershoot
 from fedmlx.coordinator.commit import commit
-from fedmlx.coordinator.network.fleet import Fleet
 from fedmlx.coordinator.rounds import events
 from fedmlx.coordinator.rounds.events import Assign, Close, Commit, Effect, Event, Hold, OpenAssignment
 from fedmlx.coordinator.rounds.state_machine import Rounds
@@ -32,7 +32,7 @@ class RoundLoop:
     def __init__(
         self,
         run: Run,
-        fleet: Fleet,
+        fleet: AnyFleet,
         rounds: Rounds,
         queue: asyncio.Queue[Event],
         watch: Callable[[Effect], None],
@@ -45,6 +45,10 @@ class RoundLoop:
         self._wake_at: float | None = None  # when the rounds next have a deadline
         self._review = self._stay = False  # the first is whether to look, between rounds, at what was asked for
         self.finished, self.halted = asyncio.Event(), asyncio.Event()
+
+    @property
+    def expected(self) -> frozenset[str]:
+        return self._rounds.expected
 
     async def open(self) -> None:
         self._configure()
@@ -105,7 +109,8 @@ class RoundLoop:
 
     async def _carry_out(self, effects: Sequence[Effect]) -> None:
         run, fleet, expected = self._run, self._fleet, self._rounds.expected
-        if not effects and expected == self._expected:
+        came_or_went = frozenset[str]() if expected is self._expected else expected ^ self._expected
+        if not effects and not came_or_went:
             return
         effects = [
             replace(effect, cause=await self._overshoot.explain(effect.cause)) if isinstance(effect, Close) else effect
@@ -122,7 +127,7 @@ class RoundLoop:
                     if run.budget and run.budget.at_client:  # whose update is a release even if it is never used
                         await run.budget.charge(db, [each.client for each in effect.assignments])
                         self._configure()
-            await membership.expect(db, {name: name in expected for name in expected ^ self._expected})
+            await membership.expect(db, {name: name in expected for name in came_or_went})
         self._expected = expected
         fleet.stirred.set()
         for effect in effects:
@@ -155,7 +160,7 @@ class RoundLoop:
             self._queue.put_nowait(events.Tick())
 
 
-async def resume_assignments(run: Run, fleet: Fleet, deadline: float) -> list[OpenAssignment]:
+async def resume_assignments(run: Run, fleet: AnyFleet, deadline: float) -> list[OpenAssignment]:
     """Take up those that the last coordinator left, and serve the versions that they and the run's plan need."""
     folder, resumed = run.store.folder, []
     async with run.store.reading() as db:
@@ -179,7 +184,7 @@ async def resume_assignments(run: Run, fleet: Fleet, deadline: float) -> list[Op
     return resumed
 
 
-def _message(run: Run, fleet: Fleet, assignment: OpenAssignment, settings: dict[str, Any]) -> Assignment:
+def _message(run: Run, fleet: AnyFleet, assignment: OpenAssignment, settings: dict[str, Any]) -> Assignment:
     plan = assignment.plan
     assert plan.job is not None
     return Assignment(

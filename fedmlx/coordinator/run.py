@@ -86,7 +86,7 @@ class Run:
         await self.watched.check_start(self.config, metrics)
         folder = self.store.folder
         await asyncio.to_thread(folder.write, folder.base, base)
-        saved = await checkpoints.save(self.store, self.checkpoint)
+        saved = await checkpoints.save(self.store, self.checkpoint, self.config.broker.chunk_size)
         async with self.store.writing() as db:
             await db.put("layout", self.model.layout)
             await db.put("base", hashlib.sha256(base).hexdigest())

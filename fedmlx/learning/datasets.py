@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
@@ -25,12 +25,12 @@ class Unusable(FedmlxError):
     """A client's data gives no update. Like one that diverges, that client is left out, and a simulation goes on."""
 
 
-def load(task: Task, source: Any) -> Any:
+def load(task: Task, source: Any, read: Callable[[Path, Any], Any] = readers.read) -> Any:
     """The data at a path, or `source` itself if it is loaded already."""
     data, what = source, "the data"
     if isinstance(source, str | os.PathLike):
         path, what = Path(source), f"the data in {source}"
-        data = task.load(path) if task.load else readers.read(path, task.schema)
+        data = task.load(path) if task.load else read(path, task.schema)
     parts = columns(data)
     if parts and len(lengths := {len(array) for array in parts}) > 1 and task.batches is None:
         raise FedmlxError(f"the arrays of {what} have {' and '.join(map(str, sorted(lengths)))} rows; they must agree")

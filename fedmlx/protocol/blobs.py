@@ -80,10 +80,12 @@ def chunk_address(packet: bytes) -> bytes | None:
 class Source:
     """The sending side of a blob. `read(offset, length)` must always give the same content."""
 
-    def __init__(self, read: Callable[[int, int], bytes | memoryview], size: int, chunk_size: int) -> None:
+    def __init__(
+        self, read: Callable[[int, int], bytes | memoryview], size: int, chunk_size: int, digests: bytes | None = None
+    ) -> None:
         self._read = read
         self._lists: list[bytes] = []
-        digests = chunk_digests(read(offset, chunk_size) for offset in range(0, size, chunk_size))
+        digests = digests or chunk_digests(read(offset, chunk_size) for offset in range(0, size, chunk_size))
         while len(digests) > _INLINE * _DIGEST:
             pieces = [digests[offset : offset + chunk_size] for offset in range(0, len(digests), chunk_size)]
             self._lists[:0] = pieces

@@ -76,12 +76,19 @@ def _signed_content(header: bytes, body: bytes) -> bytes:
     return b"fedmlx message" + header + hashlib.sha256(body).digest()
 
 
+def sign(
+    message: Message, sender: Identity, recipient: PublicKeys, federation: bytes, session: bytes, counter: int
+) -> Signed:
+    header = _HEADER.pack(VERSION, KINDS[type(message)], federation, sender.public.id, recipient.id, session, counter)
+    body = msgspec.msgpack.encode(message)
+    return Signed(header + sender.sign(_signed_content(header, body)) + body)
+
+
 def pack(
     message: Message, sender: Identity, recipient: PublicKeys, federation: bytes, session: bytes, counter: int
 ) -> bytes:
-    header = _HEADER.pack(VERSION, KINDS[type(message)], federation, sender.public.id, recipient.id, session, counter)
-    body = msgspec.msgpack.encode(message)
-    return header + recipient.seal(sender.sign(_signed_content(header, body)) + body, header)
+    raw = sign(message, sender, recipient, federation, session, counter).raw
+    return raw[: _HEADER.size] + recipient.seal(raw[_HEADER.size :], raw[: _HEADER.size])
 
 
 def peek(packet: bytes, recipient: Identity, federation: bytes) -> Header:

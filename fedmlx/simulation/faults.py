@@ -4,6 +4,7 @@ import random
 
 from fedmlx.config import Config
 from fedmlx.config.tables import Rounds
+from fedmlx.protocol import abilities
 from fedmlx.transport.memory import MemoryBroker
 
 
@@ -13,6 +14,14 @@ def timed(config: Config) -> bool:
     speeds = (settings.client_mbit, settings.client_up_mbit, settings.coordinator_mbit, settings.coordinator_up_mbit)
     delays = (settings.train_seconds, settings.speed_spread, settings.message_delay, settings.round_trip_ms)
     return any((*speeds, *delays, settings.dropout))
+
+
+def needs_protocol(config: Config, clients: int) -> bool:
+    """Whether there are faults to model, or the result depends on whose message comes first."""
+    settings, rounds = config.simulation, config.rounds
+    faulty = timed(config) or settings.message_loss or settings.message_duplication or config.broker.max_rate
+    racing = config.aggregation.mode == "buffered" or rounds.spare_clients or (rounds.start_with or clients) < clients
+    return bool(faulty or racing or {"seconds", "overlap"} & abilities.assigned_settings(config.client).keys())
 
 
 def least_timeout(config: Config) -> float:

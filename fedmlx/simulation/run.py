@@ -1,4 +1,4 @@
-"""A whole federation in one process: the real coordinator and agents, over memory, in virtual time."""
+"""A whole federation in one process: the real coordinator and clients, over memory, in virtual time."""
 
 import asyncio
 import os
@@ -6,19 +6,19 @@ import tempfile
 import time
 from collections.abc import Mapping
 from concurrent.futures import Executor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
 from fedmlx import files
-from fedmlx.client.home import Home
 from fedmlx.client.worker import Worker
 from fedmlx.concurrency import race
 from fedmlx.config import Config
 from fedmlx.coordinator.api import ConfigSource, checked, open_run
-from fedmlx.coordinator.daemon import open_daemon
+from fedmlx.coordinator.daemon import open_daemon, open_rounds
+from fedmlx.coordinator.rounds import events
 from fedmlx.coordinator.run import Result, Run
 from fedmlx.coordinator.storage import membership
 from fedmlx.coordinator.storage.folder import StateFolder
@@ -26,12 +26,17 @@ from fedmlx.errors import FedmlxError, listing
 from fedmlx.learning.runtime.thread import compute, settle
 from fedmlx.learning.runtime.time_limits import TimeLimits
 from fedmlx.protocol.invites import BrokerAccess
+from fedmlx.protocol.keys import PublicKeys
 from fedmlx.simulation import attacks, executors, faults, log, shards
 from fedmlx.simulation.clock import VirtualLoop
+from fedmlx.simulation.direct import DirectFleet
+from fedmlx.simulation.homes import Homes
 from fedmlx.simulation.network import Network
 from fedmlx.simulation.training import SharedTraining, SimulatedTraining
 from fedmlx.simulation.watchdog import Watchdog
 from fedmlx.task import Task, TaskSource
+
+_HARDWARE = "simulated"
 
 
 async def simulate(
@@ -62,16 +67,20 @@ async def simulate(
     if not isinstance(shards, Mapping | None):
         raise FedmlxError(f"shards is a {type(shards).__name__}; it must be a dict from each client's name to its data")
     settle(task, shards, settings)
-    with tempfile.TemporaryDirectory(prefix="fedmlx-") as scratch:
-        return await in_virtual_time(task, shards, settings, Path(state or scratch), executor)
+    return await in_virtual_time(task, shards, settings, Path(state) if state else None, executor)
 
 
 async def in_virtual_time(
-    task: TaskSource, data: Mapping[str, Any] | None, config: Config, state: Path, executor: Executor | None
+    task: TaskSource, data: Mapping[str, Any] | None, config: Config, state: Path | None, executor: Executor | None
 ) -> Result:
     """Run on a thread of its own, which leaves the caller's loop free, and able to cancel."""
     loop = VirtualLoop()
-    main = loop.create_task(_federate(task, data, config, state, executor))
+
+    async def federate() -> Result:
+        with nullcontext(state) if state else tempfile.TemporaryDirectory(prefix="fedmlx-") as folder:
+            return await _federate(task, data, config, Path(folder), executor, kept=state is not None)
+
+    main = loop.create_task(federate())
 
     def run() -> Result:
         try:
@@ -91,7 +100,7 @@ async def in_virtual_time(
 
 
 async def _federate(
-    task: TaskSource, data: Mapping[str, Any] | None, config: Config, state: Path, executor: Executor | None
+    task: TaskSource, data: Mapping[str, Any] | None, config: Config, state: Path, executor: Executor | None, kept: bool
 ) -> Result:
     homes = state / "simulated"
     if (state / "fedmlx.db").exists() and not homes.is_dir():
@@ -104,7 +113,7 @@ async def _federate(
     async with open_run(task, config, folder, wall, strict=True, least_timeout=least) as run:
         data = await compute(_shards, run.model.task, config) if data is None else data
         with executors.watched(executor) as executor:
-            return await _with_fleet(run, shards.by_name(data), homes, executor)
+            return await _with_fleet(run, shards.by_name(data), homes, executor, kept)
 
 
 def _shards(task: Task, config: Config) -> Mapping[str, Any]:
@@ -112,28 +121,49 @@ def _shards(task: Task, config: Config) -> Mapping[str, Any]:
         return shards.from_config(task, config)
 
 
-async def _with_fleet(run: Run, data: Mapping[str, Any], homes: Path, executor: Executor | None) -> Result:
+async def _with_fleet(run: Run, data: Mapping[str, Any], path: Path, executor: Executor | None, kept: bool) -> Result:
     config, task = run.config, run.model.task
     rounds, watchdog = config.rounds, Watchdog(run, data.keys())
     watchdog.check_start()
     # Every client takes part from round 1, whatever the order in which they happen to join.
     run.control.config = replace(config, rounds=replace(rounds, start_with=rounds.start_with or len(data)))
-    network, keep_model = Network(faults.faulty_broker(config), config), config.server.compression != "none"
+    homes = Homes(run.store, path, keep_models=config.server.compression != "none")
+    await homes.forget_lost_updates()
+    network = Network(faults.faulty_broker(config), config)
     shared = SharedTraining(task, config, run.store.folder.base.read_bytes(), run.model.layout, executor)
-    invite = await membership.invite(run.store, BrokerAccess("memory"), len(data), 10**9)
-    workers, trainings = [], {}
-    for name, shard in sorted(data.items()):
-        home, link = Home(homes / name, simulated=True, keeps_model=keep_model), network.client()
-        files.private_folder(home.outbox)
-        training = trainings[name] = SimulatedTraining(shared, link, name, shard)
-        workers.append(Worker(home, home.credentials(invite, name), link, training, hardware="simulated"))
+    links = {name: network.client() for name in sorted(data)}
+    trainings = {name: SimulatedTraining(shared, link, name, data[name]) for name, link in links.items()}
     if hostile := attacks.hostile(config, data):
         attack = await compute(attacks.attack, config.simulation.attack, (each.data() for each in trainings.values()))
         log.info("hostile, by %s: %s", config.simulation.attack, listing(hostile, 30))
         for name in hostile:
             trainings[name].attack = attack
-    slowest = max(training.seconds for training in trainings.values())
-    async with open_daemon(run, network.coordinator(), watchdog.see) as daemon:
-        watching = watchdog.watch(daemon, slowest)
-        await race(daemon.run(stay=False), *(worker.run(stay=True) for worker in workers), watching)
+    invite = await membership.invite(run.store, BrokerAccess("memory"), len(data), 10**9)
+    members = {member["name"]: PublicKeys(member["keys"]) for member in await membership.clients(run.store)}
+    keys = {name: homes.identity(name).public for name in trainings}
+    # Once a run has members, the moment at which another joins or one is missed decides who is drawn.
+    if faults.needs_protocol(config, len(data)) or members not in ({}, keys):
+        workers = [
+            Worker(homes[name], homes.credentials(name, invite), links[name], training, hardware=_HARDWARE)
+            for name, training in trainings.items()
+        ]
+        async with open_daemon(run, network.coordinator(), watchdog.see) as daemon:
+            watching = watchdog.watch(daemon.fleet, max(training.seconds for training in trainings.values()))
+            await race(daemon.run(stay=False), *(worker.run(stay=True) for worker in workers), watching)
+    else:
+        async with run.store.writing() as db:
+            await membership.enrol(db, invite, {} if members else keys, _HARDWARE)
+        await homes.catch_up(trainings.keys())
+        queue = asyncio.Queue[events.Event]()
+        fleet = DirectFleet(run, trainings, homes, queue.put_nowait, here=executor is None, kept=kept)
+        await _without_protocol(run, fleet, queue, watchdog)
     return await run.result()
+
+
+async def _without_protocol(
+    run: Run, fleet: DirectFleet, queue: asyncio.Queue[events.Event], watchdog: Watchdog
+) -> None:
+    async with open_rounds(run, fleet, queue, watchdog.see) as (loop, housekeeping):
+        fleet.come_online()
+        chores = housekeeping.run(loop.look_for_commands), watchdog.watch(fleet, slowest=0)
+        await race(fleet.uploads.tasks.run(), loop.run(stay=False), loop.finished.wait(), *chores)

@@ -1,6 +1,8 @@
 """The simulated clients' data, as `[simulation]` describes it."""
 
+import os
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,27 @@ class Rows:
 
     def taken(self) -> Any:
         return datasets.take(self.data, self.rows)
+
+
+class ReadAhead:
+    """Reads a client's file of arrays while the clients before it train. No code of the task's runs there."""
+
+    _thread = ThreadPoolExecutor(1, "fedmlx-read-ahead")
+
+    def __init__(self, task: Task, shard: Any) -> None:
+        self._task, self._shard = task, shard
+        self._reading: Future[Any] | None = None
+
+    def begin(self) -> None:
+        """Only before the first `read`, since what that gave is most often still in memory."""
+        shard, self._shard = self._shard, None
+        plain = isinstance(shard, str | os.PathLike) and not self._task.load
+        if plain and (path := Path(shard)).suffix in (".npz", ".safetensors") and path.is_file():
+            self._reading = self._thread.submit(readers.read, path, self._task.schema)
+
+    def read(self, path: Path, schema: Any) -> Any:
+        reading, self._reading, self._shard = self._reading, None, None
+        return reading.result() if reading else readers.read(path, schema)
 
 
 def by_name(shards: Mapping[Any, Any]) -> dict[str, Any]:

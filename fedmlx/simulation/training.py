@@ -3,9 +3,10 @@
 import asyncio
 import random
 import secrets
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor
 from functools import cache, lru_cache, partial
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -18,14 +19,15 @@ from fedmlx.learning import datasets
 from fedmlx.learning.local.learner import Learner, LocalResult, Work
 from fedmlx.learning.runtime import thread
 from fedmlx.learning.runtime.time_limits import TimeLimits
+from fedmlx.protocol.messages import Profile
 from fedmlx.simulation import faults, remote
 from fedmlx.simulation.attacks import Attack
 from fedmlx.simulation.clock import VirtualLoop
-from fedmlx.simulation.shards import Rows
+from fedmlx.simulation.shards import ReadAhead, Rows
 from fedmlx.task import Task
 from fedmlx.transport.memory import MemoryLink
 
-_SHARDS_IN_MEMORY = 128
+SHARDS_IN_MEMORY = 128
 
 
 def _perform(learner: Learner, limits: TimeLimits, timeout: float, work: Work) -> LocalResult:
@@ -46,7 +48,8 @@ class SharedTraining:
     def __init__(self, task: Task, config: Config, base: bytes, layout: Layout, executor: Executor | None) -> None:
         self.task, self.config, self.executor, self.id = task, config, executor, secrets.token_hex()
         self.learners: dict[str, Learner] = {}
-        self.loaded = lru_cache(_SHARDS_IN_MEMORY)(lambda client: client.load())
+        self.prepared: set[str] = set()  # the keys of `learners` that are the coordinator's model
+        self.loaded = lru_cache(SHARDS_IN_MEMORY)(lambda client: client.load())
         self.limits, self.timeout = TimeLimits(), max(config.rounds.timeout, faults.least_timeout(config))
         setup = partial(_set_up, task, config.seed, config.model.personal, base, layout, self.timeout)
         self.pickled_setup = cache(partial(cloudpickle.dumps, setup))  # not before an executor needs it
@@ -56,15 +59,24 @@ class SimulatedTraining(Training):
     def __init__(self, shared: SharedTraining, link: MemoryLink, name: str, data: Any) -> None:
         super().__init__(shared.task, data, name, shared.learners)
         self._shared, self._settings, self._link = shared, shared.config.simulation, link
-        self.attack = Attack()
+        self.attack, self.reader = Attack(), ReadAhead(shared.task, data)
         self._rng = random.Random(f"client {shared.config.seed} {name}")
         typical = self._settings.train_seconds or float(self._settings.speed_spread > 0)
         self.seconds = typical * self._rng.lognormvariate(0, self._settings.speed_spread)
 
+    async def prepare(
+        self, key: str, profile: Profile, output: Path | None, fetch_base: Callable[[], Awaitable[Path]]
+    ) -> None:
+        """What one client has made of the shared model serves all."""
+        if key not in self._shared.prepared:
+            await super().prepare(key, profile, output, fetch_base)
+            self._shared.prepared.add(key)
+        self._learner, self._seed, self._validation = self._learners[key], profile.seed, profile.validation
+
     def data(self) -> Any:
         given, shared = self._given, self._shared
         with shared.limits.calling(f"the task's load, for {self._name},", shared.timeout):
-            return datasets.load(shared.task, given.taken() if isinstance(given, Rows) else given)
+            return datasets.load(shared.task, given.taken() if isinstance(given, Rows) else given, self.reader.read)
 
     def load(self) -> tuple[Any, Any]:
         data = self.attack.on_data(self.data())

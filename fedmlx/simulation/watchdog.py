@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection
 
 from fedmlx.coordinator import reports
-from fedmlx.coordinator.daemon import Daemon
+from fedmlx.coordinator.any_fleet import AnyFleet
 from fedmlx.coordinator.rounds.events import Close, Commit, Effect, Hold
 from fedmlx.coordinator.run import Run
 from fedmlx.coordinator.storage import stored_settings
@@ -77,7 +77,7 @@ class Watchdog:
                     f"{assignment.client}'s is refused: {effect.cause}"
                 )
 
-    async def watch(self, daemon: Daemon, slowest: float) -> None:
+    async def watch(self, fleet: AnyFleet, slowest: float) -> None:
         """For every other cause. `slowest` is the longest that a client takes to train."""
         config = self._run.config
         faults, crowd = config.simulation, max(1.0, len(self._clients) / 250)
@@ -86,10 +86,10 @@ class Watchdog:
         patience = 2 * slowest + away + _HEARTBEATS * beat
         while True:
             await asyncio.sleep(_LOOK_EVERY)
-            if daemon.loop.finished.is_set():
+            if fleet.finished:
                 continue  # the farewell has a limit of its own
             self._check_pause()
-            if any(daemon.fleet.progress):
+            if any(fleet.progress):
                 self._alive_at = self._clock()
             elif (idle := self._clock() - self._alive_at) > patience:
                 waiting = (await reports.status(self._run.store))["waiting_for"]

@@ -25,14 +25,16 @@ _SEALED_AT_ONCE = 4
 _Chunk: TypeAlias = tuple[str, Source, int]  # and the topic that it goes to
 
 
-async def file_source(path: Path, chunk_size: int) -> Source:
+async def file_source(path: Path, chunk_size: int, digests: bytes | None = None) -> Source:
     """A source that goes on serving the file even once it has been deleted."""
-    return await asyncio.to_thread(_source, path, chunk_size)
+    return _source(path, chunk_size, digests) if digests else await asyncio.to_thread(_source, path, chunk_size)
 
 
-def _source(path: Path, chunk_size: int) -> Source:
+def _source(path: Path, chunk_size: int, digests: bytes | None = None) -> Source:
     descriptor = os.open(path, os.O_RDONLY)
-    source = Source(lambda at, length: os.pread(descriptor, length, at), os.fstat(descriptor).st_size, chunk_size)
+    source = Source(
+        lambda at, length: os.pread(descriptor, length, at), os.fstat(descriptor).st_size, chunk_size, digests
+    )
     weakref.finalize(source, os.close, descriptor)
     return source
 

@@ -58,6 +58,7 @@ async def metrics_and_kinds(state):
         return (await reports.status(store))["metrics"], [entry.kind for entry in report.versions]
 
 
+@pytest.mark.usefixtures("either_way")
 async def test_one_that_comes_after_runs_at_each_end_and_adds_to_the_figures(tmp_path, kind):
     for total in (1, 2):
         config = linear.config(total, evaluation={"validation": 0.3})
@@ -67,6 +68,7 @@ async def test_one_that_comes_after_runs_at_each_end_and_adds_to_the_figures(tmp
     assert kinds == ["start", *["train", "evaluate", "rows"] * 2]
 
 
+@pytest.mark.usefixtures("either_way")
 async def test_one_that_comes_before_runs_once_and_is_not_taken_for_a_round(tmp_path, kind):
     kind.when = "before"
     for total in (1, 5):

@@ -70,6 +70,7 @@ async def test_a_place_outside_the_tensor_is_refused(tmp_path):
 
 
 @virtual
+@pytest.mark.usefixtures("either_way")
 async def test_error_feedback_survives_a_restart_and_a_refused_update(tmp_path):
     calls = []
 
@@ -117,6 +118,7 @@ async def test_every_client_holds_exactly_the_published_weights_however_far_behi
     assert not caplog.records
 
 
+@pytest.mark.usefixtures("either_way")
 async def test_int4_sends_seven_times_fewer_bytes_each_way():
     async def last_round(setting):
         config = linear.config(3, {"compression": setting}, client={"compression": setting})
@@ -130,6 +132,7 @@ async def test_int4_sends_seven_times_fewer_bytes_each_way():
     assert plain["bytes_up"] > 7 * coded["bytes_up"] and plain["bytes_down"] > 7 * coded["bytes_down"] > 0
 
 
+@pytest.mark.usefixtures("either_way")
 async def test_what_the_difference_loses_is_sent_later_even_after_a_restart(tmp_path):
     task = Task(linear.model, train=lambda model, *_: setattr(model, "weight", model.weight + mx.array([[7, 3, 0]])))
     for total in (1, 3):

@@ -114,6 +114,7 @@ async def test_a_bfloat16_model_gathers_steps_too_small_for_it_in_float32_master
     assert result.model.bias.dtype == mx.bfloat16
 
 
+@pytest.mark.usefixtures("either_way")
 async def test_a_list_of_thousands_of_tensors_federates():
     def train(model, data, context):
         model.many = [value + index for index, value in enumerate(model.many)]
@@ -141,6 +142,7 @@ async def test_personal_layers_never_leave_their_client_and_are_in_its_output(tm
         )
 
 
+@pytest.mark.usefixtures("either_way")
 async def test_a_clients_state_is_kept_only_when_its_update_is_accepted():
     def train(model, data, context):
         context.state["count"] = count = context.state.get("count", mx.array(0)) + 1

@@ -62,6 +62,7 @@ def test_epsilon_agrees_with_microsofts_accountant(multiplier, rate, times, delt
 
 
 @pytest.mark.parametrize(("where", "sources"), [("coordinator", 1), ("client", 3)])
+@pytest.mark.usefixtures("either_way")
 async def test_the_noise_has_the_stated_deviation_and_owes_nothing_to_the_seed(where, sources):
     privacy = {"clip_norm": 3, "denominator": 5, "noise_multiplier": 2, "noise": where}
     one, two = [scripted.vector((await scripted.run(np.zeros((3, SIZE)), privacy=privacy)).model) for _ in range(2)]
@@ -199,6 +200,7 @@ async def test_privacy_cannot_begin_after_a_plain_round(tmp_path):
         await scripted.run(np.ones((2, 2)), 2, state=tmp_path, privacy=PLAIN)
 
 
+@pytest.mark.usefixtures("either_way")
 async def test_a_secret_draw_is_poisson_and_even_an_empty_round_is_released_and_charged():
     privacy = {"clip_norm": 1, "denominator": 1, "noise_multiplier": 4, "sample_rate": 0.15}
     privacy["epsilon"] = accounting.epsilon({accounting.Mechanism(4.0, 0.15): 60}, 1e-5)
@@ -210,6 +212,7 @@ async def test_a_secret_draw_is_poisson_and_even_an_empty_round_is_released_and_
     assert epsilons(history)[-1] < exact_epsilon(4, 60) / 5
 
 
+@pytest.mark.usefixtures("either_way")
 async def test_under_a_secret_draw_a_client_remembers_nothing_of_its_earlier_rounds():
     def train(model, data, context):
         remembered.append(len(context.state))

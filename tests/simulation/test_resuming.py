@@ -39,6 +39,7 @@ async def test_a_buffer_that_needs_a_diverging_client_ends_the_simulation(rule, 
         await scripted.run(changes, rounds={"min_clients": 2}, aggregation=aggregation)
 
 
+@pytest.mark.usefixtures("either_way")
 async def test_a_paused_simulation_ends_and_says_how_to_go_on(tmp_path):
     def pause_once(row):
         if row["round"] == 1:
@@ -52,6 +53,7 @@ async def test_a_paused_simulation_ends_and_says_how_to_go_on(tmp_path):
     assert count(tmp_path) == 4
 
 
+@pytest.mark.usefixtures("either_way")
 async def test_a_simulation_that_waits_for_what_cannot_come_ends(tmp_path, monkeypatch):
     monkeypatch.setattr("fedmlx.simulation.watchdog._HEARTBEATS", 10)
 

@@ -13,6 +13,7 @@ STORM = {"speed_spread": 1.0, "dropout": 0.1, "message_loss": 0.1, "message_dupl
 
 
 @pytest.mark.parametrize("run", linear.GOLDEN["runs"], ids=lambda run: run["server"]["optimizer"])
+@pytest.mark.usefixtures("either_way")
 async def test_the_golden_runs_match_after_every_round(tmp_path, run):
     await simulate(linear.task, linear.SHARDS, linear.config(5, run["server"]), state=tmp_path)
     rounds = [linear.vector(parameters(tmp_path, number)) for number in range(1, 6)]
@@ -50,6 +51,7 @@ async def test_lazy_arrays_work_in_shards_closures_and_globals_and_so_does_the_r
     assert result.model(mx.ones(3)).item() == pytest.approx(sum(final), abs=1e-5) and not result.model.training
 
 
+@pytest.mark.usefixtures("either_way")
 async def test_an_error_in_the_task_is_raised_as_itself():
     with pytest.raises(ZeroDivisionError):
         await simulate(Task(linear.model, lambda model, x, y: 1 / 0), linear.SHARDS, linear.config())
@@ -80,6 +82,7 @@ async def test_a_simulation_that_cannot_end_says_why(shards, config, message):
         await simulate(linear.task, shards, config)
 
 
+@pytest.mark.usefixtures("either_way")
 async def test_a_simulation_leaves_the_callers_loop_free_and_can_be_cancelled():
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(simulate(linear.task, linear.SHARDS, linear.config(10**9)), 0.3)

@@ -18,6 +18,7 @@ from fedmlx.client.outbox import WITHHELD, Outbox, Reply, failure
 from fedmlx.client.training import Training
 from fedmlx.errors import FedmlxError
 from fedmlx.learning.datasets import Unusable
+from fedmlx.learning.tensors import Tensors
 from fedmlx.privacy import noise
 from fedmlx.privacy.local import LocalPrivacy
 from fedmlx.protocol.invites import BrokerAccess
@@ -67,12 +68,20 @@ class Compute:
 
     async def _perform(self, assignment: Assignment, chunk_size: int) -> None:
         async with self.crashes.during("training", assignment.round):
-            reply = await self._reply(assignment, await self.outbox.state(or_held=True))
+            state = await self.outbox.state(or_held=True)
+            reply = await Replier(self.home, self.training, self.privacy).reply(assignment, self.home.model, state)
         await self.outbox.add(reply, chunk_size)
         if not self.home.keeps_model:
             self.transfers.drop_model()
 
-    async def _reply(self, assignment: Assignment, state: bytes | None) -> Reply:
+
+@dataclass
+class Replier:
+    home: Home
+    training: Training
+    privacy: LocalPrivacy
+
+    async def reply(self, assignment: Assignment, weights: Path | Tensors, state: bytes | None) -> Reply:
         """With no more in it than the client may reveal. An error in the task becomes the reply, unless simulated."""
         secrecy, number = self.privacy.stricter(assignment.secrecy), assignment.round
         multiplier, clock = secrecy.noise_multiplier if secrecy else 0.0, asyncio.get_running_loop().time
@@ -90,7 +99,7 @@ class Compute:
             alter = partial(noise.privatized, clip_norm=secrecy.clip_norm, multiplier=multiplier)
         stateless, began = secrecy is not None and secrecy.stateless, clock()
         try:
-            result = await self.training.perform(assignment, self.home.model, None if stateless else state, alter)
+            result = await self.training.perform(assignment, weights, None if stateless else state, alter)
         except (Exception, SystemExit) as error:
             if self.home.simulated and not isinstance(error, Unusable):
                 raise

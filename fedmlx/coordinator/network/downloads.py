@@ -21,6 +21,18 @@ from fedmlx.transport.link import Link
 from fedmlx.transport.transfer import Sender, file_source
 
 
+def profile(config: Config, layout: Layout, base: Path, brokers: Sequence[BrokerAccess] = ()) -> Profile:
+    return Profile(
+        seed=config.seed,
+        options=config.options,
+        personal=config.model.personal,
+        validation=config.evaluation.validation,
+        layout=layout,
+        base_names=sorted(TensorFile(base).shapes),
+        brokers=list(brokers),
+    )
+
+
 class Downloads:
     def __init__(
         self,
@@ -36,17 +48,9 @@ class Downloads:
         self._sender = Sender(link, self._count)
         self.pushing = Pushing()
         self.scheduler = DownloadScheduler(gateway.echoes, embedded=config.broker.listen is not None)
-        profile = Profile(
-            seed=config.seed,
-            options=config.options,
-            personal=config.model.personal,
-            validation=config.evaluation.validation,
-            layout=layout,
-            base_names=sorted(TensorFile(base).shapes),
-            brokers=list(brokers),
-        )
-        self.profile = Source.of(msgspec.msgpack.encode(profile), self._chunk_size)
-        self.base = base_source if profile.base_names else None
+        offered = profile(config, layout, base, brokers)
+        self.profile = Source.of(msgspec.msgpack.encode(offered), self._chunk_size)
+        self.base = base_source if offered.base_names else None
         self.releases: dict[int, Release] = {}
         self._sources = {source.id: source for source in (self.profile, self.base) if source}
         self._versions: dict[bytes, int] = {}  # that each blob belongs to
@@ -80,10 +84,17 @@ class Downloads:
         return 3 * (model + self.profile.chunks + (self.base.chunks if self.base else 0))
 
     async def release(
-        self, version: int, number: int, weights: Path, difference: tuple[bytes, str] | None = None, setting: str = ""
+        self,
+        version: int,
+        number: int,
+        weights: Path,
+        difference: tuple[bytes, str] | None = None,
+        setting: str = "",
+        *,
+        digests: bytes | None = None,
     ) -> None:
         """Serve a version under fresh keys, which a client that was revoked before now never learns."""
-        sources, shorter = [await file_source(weights, self._chunk_size)], None
+        sources, shorter = [await file_source(weights, self._chunk_size, digests)], None
         if difference:
             sources.append(await asyncio.to_thread(Source.of, difference[0], self._chunk_size))
             start = self.releases[max(self.releases)].blob.content

@@ -72,7 +72,7 @@ class Fleet:
             emit,
         )
         self.clients: defaultdict[str, ClientState] = defaultdict(ClientState)
-        self.progress, self.notices = TransferProgress(), Notices()
+        self.progress, self.notices, self.refusals = TransferProgress(), Notices(), gateway.refusals
         self.requires: list[str] = []  # of a client, for it to be given work in this run
         self.finished = False
         self.stirred = asyncio.Event()  # set whenever a client is heard, or something is decided
@@ -182,8 +182,17 @@ class Fleet:
                 self.emit(Revoked(member.name))
                 self.presence.left(member.name)
 
-    def describe(self, name: str) -> dict[str, Any]:
+    def versions(self) -> dict[str, str | None]:
+        return {name: client.version for name, client in self.clients.items() if client.last_seen is not None}
+
+    def resting(self) -> list[str]:
+        return sorted(name for name in self.presence if self.clients[name].resting)
+
+    def described(self) -> dict[str, dict[str, Any]]:
         """For `fedmlx status`."""
+        return {name: self._describe(name) for name in self.gateway.by_name}
+
+    def _describe(self, name: str) -> dict[str, Any]:
         client, online, notice = self.clients[name], name in self.presence, self.notices.for_operator(name)
         progress = {printable(key, MAX_METRIC_NAME): value for key, value in client.heartbeat.progress.items()}
         resting = client.resting if online else None

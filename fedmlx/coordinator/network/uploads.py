@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -11,10 +11,12 @@ from fedmlx.causes import Cause
 from fedmlx.concurrency import Tasks
 from fedmlx.coordinator.rounds.events import Delivered, Event, Refused
 from fedmlx.coordinator.storage.folder import StateFolder
+from fedmlx.files import Buffer
 from fedmlx.layout import Layout
 from fedmlx.learning.server.contribution import Contribution
 from fedmlx.learning.server.tensor_file import TensorFile, Unreadable
 from fedmlx.protocol.blobs import Manifest
+from fedmlx.protocol.envelope import BadPacket, Signed
 from fedmlx.protocol.messages import Assignment, Update
 from fedmlx.transport.transfer import Receiver, intact
 
@@ -68,6 +70,20 @@ class Uploads:
             earlier.task.cancel()
         upload = self._add(client, assignment, update, signed, now)
         upload.task = self.tasks.spawn(self._take(upload, assignment.job, moved))
+
+    def hand_in(self, client: str, assignment: Assignment, signed: Signed, now: float, tensors: Path | Buffer) -> None:
+        """Like `offer`, for a simulated client whose `tensors` are here already."""
+        try:
+            update = signed.message()
+        except BadPacket as error:
+            self._emit(Refused(assignment.token, error.cause))
+            return
+        assert isinstance(update, Update)
+        if not (fault := update.fault() or self._mismatch(assignment, update)):
+            upload = self._add(client, assignment, update, signed.raw, now)
+            upload.contribution = replace(upload.contribution, tensors=tensors)
+            fault = self._check(upload.contribution, assignment.job) if update.blob else None
+        self._emit(Refused(assignment.token, fault) if fault else Delivered(assignment.token))
 
     async def restore(self, client: str, assignment: Assignment, update: Update, signed: bytes, offered: float) -> bool:
         """Take up an update that an earlier coordinator held, unless its file is damaged."""

@@ -11,8 +11,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
-from fedmlx import files
-from fedmlx.coordinator.storage import audit_queries, chain, membership
+from fedmlx.coordinator.storage import audit_queries, chain, digests, membership
 from fedmlx.coordinator.storage.chain import Record, RecordedUpdate, sha256
 from fedmlx.coordinator.storage.store import Row, Store, Transaction, to_json
 from fedmlx.errors import FedmlxError
@@ -248,8 +247,8 @@ class _Audit:
             self._flag(0, f"{folder.base} is missing or not what was saved")
         for record in self._kept:
             number = record.checkpoint
-            digests = {folder.weights(number): record.weights, folder.training(number): record.training}
-            damaged = [path for path in digests if not await _has_digest(path, digests[path])]
+            signed = {folder.weights(number): record.weights, folder.training(number): record.training}
+            damaged = [path for path in signed if not await _has_digest(path, signed[path])]
             self.report.checkpoints += not damaged
             async with self._store.reading() as db:  # the daemon marks a checkpoint as pruned before it deletes it
                 pruned = await db.one(audit_queries.IS_PRUNED, number)
@@ -265,7 +264,7 @@ def _round_between(before: Record | None, after: Record | None) -> int:
 
 async def _has_digest(path: Path, digest: str) -> bool:
     try:
-        return path.is_file() and await asyncio.to_thread(files.digest, path) == digest
+        return await asyncio.to_thread(digests.matches, path, digest)
     except OSError:
         return False
 

@@ -10,7 +10,7 @@ its deadline even if the round closes, and by delivering in that time it shows t
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
@@ -25,6 +25,14 @@ from fedmlx.text import printable
 
 GRACE = 30.0  # seconds that clients get to come back after a restart or a lost broker
 _LONGEST_REST = 60.0
+
+
+class _Lull(NamedTuple):
+    """There is nothing to do but wait. Until the last of the `awaited` comes, each costs the same in any fleet."""
+
+    awaited: set[str]
+    until: float
+    expected: frozenset[str]
 
 
 class Rounds:
@@ -57,25 +65,38 @@ class Rounds:
         self._started = plan.round > 1 or bool(self.assignments)
         self._sampled = config.privacy is not None and config.privacy.sample_rate is not None
         self._draws = int(self._sampled and bool(self.assignments))
+        self._holding = len(self._held())
+        self._lull: _Lull | None = None
 
     def handle(self, event: Event, now: float, more: bool = False) -> list[Effect]:
         """With `more` events at hand, the work that grows with the fleet waits for the last, or for a full round."""
-        effects = self._absorb(event, now)
-        if more and not (isinstance(event, events.Delivered) and self._full()):
+        effects, lull, self._lull = self._absorb(event, now), self._lull, None
+        if isinstance(event, events.Delivered) and not self._full():
+            if lull and now < lull.until and event.token in lull.awaited and len(lull.awaited) > 1:
+                lull.awaited.remove(event.token)
+                self._lull = lull
+            if more or self._lull:
+                return effects
+        elif more and not isinstance(event, events.Delivered):
             return effects
-        return effects + self._advance(now)
+        draws, further = self._draws, self._advance(now)
+        if not (further or self._buffered) and draws == self._draws:
+            self._lull = _Lull({a.token for a in self._live(now)}, self.wake_at(now) or math.inf, self.expected)
+        return effects + further
 
     def between(self, now: float) -> bool:
         """Whether nobody is at work on a round, as when it cannot open or cannot get enough updates."""
         return self.paused or not (self._live(now) or self._complete(now))
 
     @property
-    def expected(self) -> set[str]:
+    def expected(self) -> frozenset[str]:
         """Who a restarted coordinator should wait for."""
-        return self._online | self._away
+        return self._lull.expected if self._lull else frozenset(self._online | self._away)
 
     def wake_at(self, now: float) -> float | None:
         """When a `Tick` could next change something."""
+        if self._lull and now < self._lull.until < math.inf:
+            return self._lull.until
         moments = [a.deadline for a in self.assignments.values() if not a.held]
         moments += [until for _, until in self._rests.values()] + ([self._grace_ends] if self._away else [])
         return min((moment for moment in moments if now < moment < math.inf), default=None)
@@ -124,6 +145,7 @@ class Rounds:
                     cause = Cause("round_over", "its round is over, but rounds wait for it again")
                     return [self._close(assignment, "not_needed", cause)]
                 self.assignments[token] = replace(assignment, held=True)
+                self._holding += 1
                 return [Hold(self.assignments[token])]
             case events.Refused(token, cause) if token in self.assignments and not self.assignments[token].held:
                 return [self._refuse(self.assignments[token], cause, now)]
@@ -139,7 +161,7 @@ class Rounds:
                 self.assignments = {
                     token: assignment for token, assignment in self.assignments.items() if not assignment.held
                 }
-                self.plan, self._draws = plan, 0
+                self.plan, self._draws, self._holding = plan, 0, 0
                 self._rests.clear()
                 self._passed.clear()
             case events.Halted():
@@ -191,7 +213,7 @@ class Rounds:
         return self._buffered and not self._config.aggregation.robust
 
     def _full(self) -> bool:
-        return len(self._held()) >= (self._config.aggregation.buffer if self._buffered else self._target())
+        return self._holding >= (self._config.aggregation.buffer if self._buffered else self._target())
 
     def _held(self) -> list[OpenAssignment]:
         return [a for a in self.assignments.values() if a.held]
@@ -294,7 +316,7 @@ class Rounds:
         return self._close(assignment, "refused", replace(cause, words=words))
 
     def _close(self, assignment: OpenAssignment, outcome: Literal["not_needed", "refused"], cause: Cause) -> Close:
-        del self.assignments[assignment.token]
+        self._holding -= self.assignments.pop(assignment.token).held
         self._passed.discard(assignment.client)
         return Close(assignment, outcome, cause, self._stragglers.advice.get(assignment.client))
 

@@ -46,6 +46,10 @@ async def hold(db: Transaction, contributions: Iterable[Contribution], now: floa
     )
 
 
+async def unhold(db: Transaction, tokens: Iterable[str]) -> None:
+    await db.each("DELETE FROM updates WHERE token = ?", [(token,) for token in tokens])
+
+
 async def close(db: Transaction, token: str, outcome: str, cause: Cause, now: float) -> None:
     await db.run(f"{_CLOSE} token = ?", outcome, cause.words, coded(cause), now, token)
 

@@ -3,14 +3,15 @@
 import asyncio
 import os
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import msgspec
 
 from fedmlx import files
 from fedmlx.config import Config
-from fedmlx.coordinator.storage import versions
+from fedmlx.coordinator.storage import digests, versions
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.coordinator.storage.store import Store, Transaction, to_json
 from fedmlx.errors import FedmlxError
@@ -19,16 +20,19 @@ from fedmlx.learning import tensors
 from fedmlx.learning.runtime.thread import compute
 from fedmlx.learning.server.global_model import Checkpoint, GlobalModel
 
+_beside = ThreadPoolExecutor(4, "fedmlx-checkpoint")
+
 
 class Saved(NamedTuple):
     id: int
     weights_digest: str
     training_digest: str
+    weights_chunks: bytes  # the digest of each
 
     async def record(self, db: Transaction, metrics: Mapping[str, float | None], evaluated: bool) -> None:
         await db.run(
             "INSERT INTO checkpoints (id, weights_digest, training_digest, metrics) VALUES (?, ?, ?, ?)",
-            *(*self, to_json(metrics)),
+            *(self.id, self.weights_digest, self.training_digest, to_json(metrics)),
         )
         if not evaluated:  # so that a restart does not wait for the evaluation to hang again
             await db.put("unevaluated", self.id)
@@ -38,23 +42,37 @@ async def set_validation(db: Transaction, checkpoint: int, metrics: Mapping[str,
     await db.run("UPDATE checkpoints SET validation = ? WHERE id = ?", to_json(metrics), checkpoint)
 
 
-async def save(store: Store, checkpoint: Checkpoint) -> Saved:
-    folder, number = store.folder, (await store.run("SELECT coalesce(max(id), 0) + 1 FROM checkpoints"))[0][0]
+async def save(store: Store, checkpoint: Checkpoint, chunk_size: int) -> Saved:
+    number = (await store.run("SELECT coalesce(max(id), 0) + 1 FROM checkpoints"))[0][0]
+    return await compute(_save, store.folder, number, checkpoint, chunk_size)
 
-    def write(path: Path, content: tensors.Tensors) -> None:
-        with files.writing(path), open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.writelines(tensors.pieces(content))
 
-    async def saved(path: Path, content: tensors.Tensors) -> str:
-        """One file is hashed while the disk takes it in, and while the other is written."""
-        await compute(write, path, content)
-        return (await asyncio.gather(asyncio.to_thread(files.digest, path), asyncio.to_thread(folder.sync, path)))[0]
+def _save(folder: StateFolder, number: int, checkpoint: Checkpoint, chunk_size: int) -> Saved:
+    """Straight from the arrays' memory. The hashing, the writing and the waits for the disk all go on together."""
+    weights, training = (list(tensors.pieces(part)) for part in (checkpoint.weights, checkpoint.training))
+    paths = (folder.training(number), folder.weights(number))
+    jobs = [
+        _beside.submit(_write, folder, path, _create(path), part)
+        for path, part in zip(paths, (training, weights), strict=True)
+    ]
+    jobs.append(_beside.submit(folder.sync, folder.checkpoints))
+    hashing = _beside.submit(digests.of_pieces, weights, chunk_size)
+    training_chunks = digests.of_pieces(training, chunk_size)
+    for job in wait(jobs).done:
+        job.result()
+    chunks = hashing.result()
+    return Saved(number, digests.stored(chunks, chunk_size), digests.stored(training_chunks, chunk_size), chunks)
 
-    training, weights = await asyncio.gather(
-        saved(folder.training(number), checkpoint.training), saved(folder.weights(number), checkpoint.weights)
-    )
-    await asyncio.to_thread(folder.sync, folder.checkpoints)
-    return Saved(number, weights, training)
+
+def _create(path: Path) -> BinaryIO:
+    with files.writing(path):
+        return open(path, "wb", 2**18, opener=lambda name, flags: os.open(name, flags, 0o600))
+
+
+def _write(folder: StateFolder, path: Path, file: BinaryIO, pieces: list[bytes | memoryview]) -> None:
+    with files.writing(path), file:
+        file.writelines(pieces)
+    folder.sync(path)
 
 
 async def load(folder: StateFolder, version: versions.Version) -> Checkpoint:
@@ -68,7 +86,7 @@ async def resume_model(store: Store, model: GlobalModel) -> None:
     async with store.reading() as db:
         layout, digest = msgspec.convert(await db.get("layout"), Layout), await db.get("base")
     base = store.folder.base
-    if not base.is_file() or await asyncio.to_thread(files.digest, base) != digest:
+    if not await asyncio.to_thread(digests.matches, base, digest):
         raise FedmlxError(f"{base} is missing or damaged; restore it from a backup, or from a client's home")
     await compute(model.resume, layout, base)
 

@@ -33,6 +33,7 @@ REVOKED = Cause("revoked", "this client was revoked")
 # Facts in `run`: the name that each such invite gives back, and the keys that each name had before, in hex.
 _REPLACING, _FORMER_KEYS = "replacing", "former_keys"
 _INVITES = "SELECT *, (SELECT count(*) FROM clients WHERE invite = id) AS used FROM invites"
+_ADD_CLIENT = "INSERT INTO clients (name, keys, invite, hardware, joined) VALUES (?, ?, ?, ?, ?)"
 _CLOSE_INVITE = "UPDATE invites SET closed = coalesce(closed, ?) WHERE id = ?"
 
 
@@ -102,8 +103,14 @@ async def join(store: Store, hello: Hello) -> Cause | None:
             words = "the name is taken; choose another with --name, or give the --home that this client joined with"
             return Cause("name_taken", f"{words}; or {_NAME_BACK}")
         row = (hello.name, hello.keys, hello.invite, printable(hello.hardware, 120), time.time())
-        await db.run("INSERT INTO clients (name, keys, invite, hardware, joined) VALUES (?, ?, ?, ?, ?)", *row)
+        await db.run(_ADD_CLIENT, *row)
     return None
+
+
+async def enrol(db: Transaction, invite: Invite, members: Mapping[str, PublicKeys], hardware: str) -> None:
+    """For a simulation, whose clients need not ask."""
+    came_by, now = invite_id(invite.secret), time.time()
+    await db.each(_ADD_CLIENT, [(name, keys.raw, came_by, hardware, now) for name, keys in members.items()])
 
 
 async def _spent(db: Transaction, found: Row, meant_for: str | None) -> Cause | None:

@@ -32,18 +32,22 @@ def coded(cause: Cause) -> str | None:
 
 
 class Transaction:
-    def __init__(self, connection: aiosqlite.Connection) -> None:
-        self._connection = connection
+    """Given the `direct` connection, it runs statements on the loop: a short one costs less than a hop to a thread."""
+
+    def __init__(self, connection: aiosqlite.Connection, direct: sqlite3.Connection | None = None) -> None:
+        self._connection, self._direct = connection, direct
 
     async def run(self, sql: str, *values: object) -> list[Row]:
+        if self._direct:
+            return self._direct.execute(sql, values).fetchall()
         return list(await self._connection.execute_fetchall(sql, values))
 
     async def one(self, sql: str, *values: object) -> Row | None:
         return next(iter(await self.run(sql, *values)), None)
 
     async def each(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
-        if rows := list(rows):
-            await self._connection.executemany(sql, rows)
+        assert self._direct, "only a transaction that is writing may"
+        self._direct.executemany(sql, rows)
 
     async def get(self, key: str) -> Any:
         """A fact about the run as a whole, or None."""
@@ -55,28 +59,33 @@ class Transaction:
 
 
 class Store:
-    """Reads take turns with writes, so that nothing is seen, let alone announced, before it is durable."""
+    """Reads take turns with writes, so that nothing is seen, let alone announced, before it is durable.
 
-    def __init__(self, folder: StateFolder, connection: aiosqlite.Connection, read_only: bool = False) -> None:
+    What can take long goes to the connection's thread: waiting for another writer or for the disk, and `reading`.
+    """
+
+    def __init__(
+        self, folder: StateFolder, connection: aiosqlite.Connection, direct: sqlite3.Connection, read_only: bool
+    ) -> None:
         self.folder = folder
-        self._connection, self._read_only = connection, read_only
+        self._connection, self._direct, self._read_only = connection, direct, read_only
         self._turn = asyncio.Lock()
 
     async def run(self, sql: str, *values: object) -> list[Row]:
-        """One query, which needs no transaction around it."""
+        """One short query, which needs no transaction around it."""
         async with self._turn:
-            with outside_work(), _explained(self.folder.database):
-                return await Transaction(self._connection).run(sql, *values)
+            with _explained(self.folder.database):
+                return self._direct.execute(sql, values).fetchall()
 
     def reading(self) -> AbstractAsyncContextManager[Transaction]:
-        return self._transaction("BEGIN")
+        return self._transaction("BEGIN", None)
 
     def writing(self) -> AbstractAsyncContextManager[Transaction]:
         if self._read_only:
             raise FedmlxError(
                 f"cannot write {self.folder.path}: it is read-only; run this as its owner, or on a copy with --state"
             )
-        return self._transaction("BEGIN IMMEDIATE")
+        return self._transaction("BEGIN IMMEDIATE", self._direct)
 
     @asynccontextmanager
     async def locked(self) -> AsyncIterator[None]:
@@ -88,12 +97,12 @@ class Store:
             yield
 
     @asynccontextmanager
-    async def _transaction(self, begin: str) -> AsyncIterator[Transaction]:
+    async def _transaction(self, begin: str, direct: sqlite3.Connection | None) -> AsyncIterator[Transaction]:
         async with self._turn:
             with outside_work(), _explained(self.folder.database):
                 try:
                     await self._connection.execute_fetchall(begin)
-                    yield Transaction(self._connection)
+                    yield Transaction(self._connection, direct)
                     await self._connection.commit()
                 except BaseException:
                     await self._connection.rollback()
@@ -145,7 +154,9 @@ def _uri(path: Path) -> str:
 async def open_store(folder: StateFolder) -> AsyncIterator[Store]:
     read_only = folder.read_only
     with _without_writing(folder) if read_only else nullcontext(_uri(folder.database)) as uri:
-        connection = aiosqlite.connect(uri, uri=True, isolation_level=None, timeout=30)
+        with _explained(folder.database):
+            direct = sqlite3.connect(uri, uri=True, isolation_level=None, timeout=30, check_same_thread=False)
+        connection = aiosqlite.Connection(lambda: direct, iter_chunk_size=64)
         try:
             with outside_work(), _explained(folder.database):
                 await connection
@@ -158,7 +169,7 @@ async def open_store(folder: StateFolder) -> AsyncIterator[Store]:
                     await connection.executescript(f"PRAGMA temp_store = MEMORY; {AS_IF_MIGRATED[found]}")
                 else:
                     await _migrate(connection, folder)
-            yield Store(folder, connection, read_only)
+            yield Store(folder, connection, direct, read_only)
         finally:
             with outside_work():
                 await connection.close()

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
-from fedmlx import files
 from fedmlx.coordinator import log
+from fedmlx.coordinator.storage import digests
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.coordinator.storage.store import Row, Transaction
 from fedmlx.errors import FedmlxError
@@ -15,7 +15,7 @@ from fedmlx.errors import FedmlxError
 if TYPE_CHECKING:  # so that `fedmlx status` does not wait for it
     from fedmlx.config import Config
 
-_SELECT = "SELECT v.*, weights_digest, training_digest, metrics, validation, kept"
+_SELECT = "SELECT v.id, kind, round, checkpoint, weights_digest, training_digest, metrics, validation, kept"
 _ALL = f"{_SELECT} FROM versions v JOIN checkpoints c ON c.id = v.checkpoint"
 # CROSS JOIN makes SQLite start from the few checkpoints that are kept, not from every version there ever was.
 _KEPT = f"{_SELECT} FROM checkpoints c CROSS JOIN versions v ON c.id = v.checkpoint WHERE kept"
@@ -33,13 +33,13 @@ class Version:
     @classmethod
     def of(cls, row: Row) -> "Version":
         metrics = msgspec.json.decode(row["metrics"]) | msgspec.json.decode(row["validation"] or "{}")
-        digests = (row["weights_digest"], row["training_digest"])
-        return cls(row["id"], row["kind"], row["round"], row["checkpoint"], digests, metrics)
+        both = (row["weights_digest"], row["training_digest"])
+        return cls(row["id"], row["kind"], row["round"], row["checkpoint"], both, metrics)
 
     def check(self, folder: StateFolder) -> None:
         paths = (folder.weights(self.checkpoint), folder.training(self.checkpoint))
         for path, digest in zip(paths, self.digests, strict=True):
-            if not path.is_file() or files.digest(path) != digest:
+            if not digests.matches(path, digest):
                 raise FedmlxError(
                     f"the checkpoint of round {self.round} is damaged: {path} is missing or not what was saved. "
                     "Restore that file, or go back to an earlier round with `fedmlx rollback DIR --round N`"

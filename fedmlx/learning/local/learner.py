@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ class Work:
     name: str
     seed: int
     settings: Client
-    weights: Path | bytes
+    weights: Path | bytes | Tensors
     state: bytes | None  # what this client kept from its last accepted update
     data: Any  # to train on, as the task loads it. `datasets.batches` cuts it up.
     validation: Any  # the held-out data, or None
@@ -88,9 +89,12 @@ class Learner:
         self.base |= tensors.load(base)
         self.layout = theirs
 
-    def restore(self, weights: Path | bytes, state: bytes | None) -> tuple[Tensors, Tensors]:
+    def restore(self, weights: Path | bytes | Tensors, state: bytes | None) -> tuple[Tensors, Tensors]:
         """Make the model a published version with this client's own layers. Returns the content of both files."""
-        received, kept = tensors.load(weights), tensors.load(state) if state else {}
+        received = (
+            {name: copy(weights[name]) for name in weights} if isinstance(weights, dict) else tensors.load(weights)
+        )
+        kept = tensors.load(state) if state else {}
         own = tensors.without(SHARED, received)
         tensors.assign(self.model, self.base | own | tensors.under(PERSONAL, kept))
         return received, kept

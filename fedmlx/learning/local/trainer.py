@@ -117,6 +117,7 @@ class Trainer:
             self._found_impure(changed)
             if not self._compilable:
                 raise StartAgain
+        mx.eval(self._state)  # only now, so that the last step ran while Python's state was looked at
         return metrics
 
     def _loop(self, data: Any, context: Context, received: Tensors, kept_optimizer: Tensors) -> dict[str, Any]:
@@ -154,9 +155,10 @@ class Trainer:
             context.progress(share, step=steps, loss=loss, **rates)
         if not steps:
             raise FedmlxError("the task's batches gave nothing to train on")
-        mx.eval(self._state)
         self._steps_taken += steps
-        return {"loss": losses.value()} | ({"grad_norm": norms.value()} if settings.clip_norm else {})
+        metrics = {"loss": losses.value()} | ({"grad_norm": norms.value()} if settings.clip_norm else {})
+        mx.async_eval(metrics)
+        return metrics
 
     def _groups(self, data: Any, context: Context) -> Iterator[list[datasets.Batch]]:
         """The batches of each optimizer step, epoch after epoch."""

@@ -288,7 +288,10 @@ async def test_the_chain_of_commits_can_be_checked_with_public_keys_alone(tmp_pa
         key.verify(signature, b"fedmlx commit" + raw)
         record, weights = json.loads(raw), fleet.state / f"checkpoints/{checkpoint:06}-weights.safetensors"
         assert (record["previous"], record["round"], len(record["updates"])) == (previous, number, 3 * bool(number))
-        assert record["weights"] == hashlib.sha256(weights.read_bytes()).hexdigest()
+        assert (
+            record["weights"]
+            == "chunks:262144:" + hashlib.sha256(hashlib.sha256(weights.read_bytes()).digest()).hexdigest()
+        )
         for update in record["updates"]:
             signed = stored[update["token"]]
             header, signature, body = signed[:90], signed[90:154], signed[154:]

@@ -50,6 +50,7 @@ class World:
         }
         self.config = parse({"seed": seed, "rounds": rounds, "aggregation": mode})
         self.clients = [f"c{n}" for n in range(fewest + rng.randint(0, 4))]
+        self.story = []
         self.tokens, self.now, self.stormy = map(str, count()), 0.0, True
         # What is durable, and so survives a crash.
         self.plan, self.assignments, self.verdicts, self.expected, self.commits = Plan(0, 1, "train"), {}, {}, set(), []
@@ -74,6 +75,7 @@ class World:
             effects, event = self.rounds.handle(event, self.now, self.stormy and self.rng.random() < 0.3), None
             self.maybe_crash()
             self.expected = self.rounds.expected
+            self.story.append((effects, self.expected))
             for effect in effects:
                 match effect:
                     case Assign(assignments):
@@ -156,3 +158,17 @@ def test_every_run_ends_with_each_round_once_and_a_verdict_for_each_assignment()
         assert world.verdicts.keys() == world.assignments.keys(), seed
         seen.update(world.verdicts.values())
     assert min(seen[verdict] for verdict in ("accepted", "refused", "not_needed")) > 500
+
+
+def test_the_short_way_through_a_lull_decides_what_the_long_way_does(monkeypatch):
+    def stories():
+        for seed in range(100):
+            world = World(seed)
+            for _ in range(150):
+                world.storm()
+            world.calm()
+            yield world.story
+
+    short = list(stories())
+    monkeypatch.setattr("fedmlx.coordinator.rounds.state_machine._Lull", lambda *fields: None)
+    assert short == list(stories())

@@ -54,7 +54,7 @@ async def main():
     crowd = subprocess.Popen([sys.executable, "-c", CROWD], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     resource.setrlimit(resource.RLIMIT_NOFILE, (32, 72))
     shards = {f"c{n}": linear.SHARDS["a"] for n in range(75)}
-    simulated = await fedmlx.simulate(linear.task, shards, linear.config(1))
+    simulated = await fedmlx.simulate(linear.task, shards, linear.config(1, simulation={"train_seconds": 1}))
     soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
     class Crowded(fedmlx.Coordinator):

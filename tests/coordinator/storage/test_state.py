@@ -12,10 +12,9 @@ import pytest
 
 from fedmlx import Coordinator, FedmlxError, Task, parameters, simulate
 from fedmlx.coordinator import reports
-from fedmlx.coordinator.storage import chain
+from fedmlx.coordinator.storage import chain, checkpoints
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.coordinator.storage.store import open_store
-from fedmlx.learning import tensors
 from tests.support import linear
 from tests.support.rig import query, rig, until, virtual
 
@@ -99,18 +98,23 @@ async def test_a_corrupt_checkpoint_is_named_and_the_round_before_is_whole(tmp_p
 @pytest.mark.parametrize("part", ["weights", "training"])
 @virtual
 async def test_a_failed_save_announces_nothing_and_loses_nothing(tmp_path, monkeypatch, part):
-    save = tensors.save
+    create = checkpoints._create
 
-    def full_disk(file, *content):
-        if str(getattr(file, "name", "")).endswith(f"000004-{part}.safetensors"):
+    def full_disk(path):
+        file = create(path)
+        if path.name == f"000004-{part}.safetensors":
             file.write(b"ten bytes.")
-            raise OSError(errno.ENOSPC, "No space left on device")
-        save(file, *content)
+            file.flush()
+            file.writelines = no_space
+        return file
+
+    def no_space(pieces):
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     config = linear.config(5, ADAM, rounds={"start_with": 3})
     async with rig(tmp_path) as fleet:
         with monkeypatch.context() as patch:
-            patch.setattr(tensors, "save", full_disk)
+            patch.setattr(checkpoints, "_create", full_disk)
             async with fleet.coordinator(config):
                 agents = [await fleet.agent(name) for name in "abc"]
                 with pytest.raises(FedmlxError, match="No space left on device"):
