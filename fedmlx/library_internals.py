@@ -4,6 +4,7 @@ tests/test_library_internals.py checks each against the installed version. pypro
 the versions that were checked. MLX is free to be upgraded, so what is here for MLX does without a part that has gone.
 """
 
+import asyncio
 import gc
 import logging
 import threading
@@ -28,17 +29,31 @@ def mend_partial_writes(websocket: Any) -> None:
     websocket.send = send_or_wait
 
 
-class _Unprinted(bytes):
-    def __repr__(self) -> str:
-        return f"<{len(self)} bytes>"
+class BroadcastQueue:
+    """Goes before amqtt's `Broker` among the bases, and stands at the queue through which that sends every packet.
 
+    A plugin hears of no will, cannot make a sender wait, and cannot tell when a packet has been written. amqtt also
+    formats each payload for a debug line even when none is logged, so it is handed a view, which does not print.
+    """
 
-class UnprintedPayloads:
-    """amqtt's broker formats each payload for a debug line even when none is logged, which costs more than delivering
-    it. Its plugins hear of a payload too late to replace it, so this class goes before `Broker` among the bases."""
+    _broadcast_queue: asyncio.Queue[Any]
+    _queued = 0
+
+    async def received(self, session: Any, topic: str, packet: bytes) -> bool:
+        """Called in the task that serves the sender, for its packets and its will. Whether to pass this one on."""
+        raise NotImplementedError
 
     async def _broadcast_message(self, session: Any, topic: Any, data: Any, force_qos: int | None = None) -> None:
-        await super()._broadcast_message(session, topic, _Unprinted(data or b""), force_qos)  # type: ignore[misc]
+        if session is None or await self.received(session, topic, data or b""):
+            self._queued += 1
+            await super()._broadcast_message(session, topic, memoryview(data or b""), force_qos)  # type: ignore[misc]
+
+    async def written(self) -> None:
+        """Wait until what is queued now has been handed to its subscribers' sockets."""
+        last = self._queued
+        while self._queued - self._broadcast_queue.qsize() < last:
+            await asyncio.sleep(0)
+        await asyncio.sleep(0)  # each write is a task
 
 
 def dask_client_and_options(executor: Any) -> tuple[Any, dict[str, Any]]:

@@ -24,6 +24,7 @@ import fedmlx
 from fedmlx import library_internals as internals
 from fedmlx.config.addresses import listening
 from fedmlx.transport.embedded import embedded_broker
+from tests.transport.test_embedded import sleeper
 
 
 def changed(library, what):
@@ -43,20 +44,42 @@ def test_pahos_websocket_still_takes_a_partial_write_for_none(monkeypatch):
     assert websocket.send(bytes(100)) == 100, changed("paho-mqtt", "a repeated write does not finish the first")
 
 
-async def test_amqtt_is_handed_payloads_that_do_not_print(monkeypatch):
-    ours, theirs = internals.UnprintedPayloads._broadcast_message, getattr(Broker, "_broadcast_message", None)
+async def test_amqtt_sends_packets_and_wills_through_one_method_and_prints_no_payload(monkeypatch):
+    ours, theirs = internals.BroadcastQueue._broadcast_message, getattr(Broker, "_broadcast_message", None)
     same = theirs and list(inspect.signature(theirs).parameters) == list(inspect.signature(ours).parameters)
     assert same, changed("amqtt", "Broker._broadcast_message has gone, or takes other arguments")
-    printed = []
-    monkeypatch.setattr(internals._Unprinted, "__repr__", lambda self: printed.append(len(self)) or "")
+    seen, lines = [], []
+
+    async def received(session, topic, packet):
+        seen.append(packet)
+        return True
+
     async with (
-        embedded_broker(listening("127.0.0.1:0"), "u", "p", 1024) as port,
-        aiomqtt.Client("127.0.0.1", port, username="u", password="p") as client,
+        embedded_broker(listening("127.0.0.1:0"), "u", "p", 1024) as broker,
+        aiomqtt.Client("127.0.0.1", broker.port, username="u", password="p") as client,
     ):
-        await client.subscribe("t")
+        monkeypatch.setattr(broker, "received", received)
+        monkeypatch.setattr(broker.logger, "debug", lines.append)
+        await client.subscribe([("t", 0), ("wills", 0)])
         await client.publish("t", b"payload")
         assert (await anext(client.messages)).payload == b"payload"
-    assert printed == [7], changed("amqtt", "payloads go another way, or are no longer formatted")
+        (await sleeper(broker.port)).close()
+        assert (await anext(client.messages)).payload == b"evicted"
+    assert seen == [b"payload", b"evicted"], changed("amqtt", "packets or wills go another way")
+    assert "<memory at" in str(lines) and "b'payload'" not in str(lines), changed(
+        "amqtt", "payloads are printed otherwise"
+    )
+
+
+async def test_amqtt_has_written_a_packet_one_turn_after_it_leaves_the_queue():
+    async with embedded_broker(listening("127.0.0.1:0"), "u", "p", 1024) as broker:
+        with await sleeper(broker.port):
+            ((_, handler),), written = broker.sessions.values(), []
+            handler.writer.write = written.append
+            for _ in range(20):
+                await broker.internal_message_broadcast("t", b"x")
+            await broker.written()
+            assert written == [b"\x30\4\0\1tx"] * 20, changed("amqtt", "packets are queued or written otherwise")
 
 
 def test_dasks_executor_gives_up_its_client_and_options():

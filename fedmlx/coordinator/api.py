@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from msgspec.structs import replace
 
@@ -31,6 +31,9 @@ from fedmlx.protocol.topics import Topics
 from fedmlx.task import TaskSource, configured, lookup
 from fedmlx.transport.mqtt import MqttLink
 from fedmlx.transport.route import Route
+
+if TYPE_CHECKING:
+    from fedmlx.transport.embedded import EmbeddedBroker
 
 ConfigSource: TypeAlias = Mapping[str, Any] | Config | str | os.PathLike[str] | None
 
@@ -82,6 +85,8 @@ class Coordinator(Service):
         ...     result = await coordinator.wait()
     """
 
+    _embedded: "EmbeddedBroker | None" = None
+
     def __init__(
         self,
         task: TaskSource,
@@ -100,7 +105,9 @@ class Coordinator(Service):
         self._access = await self._broker(stack)
         largest = max(broker.chunk_size + CHUNK_OVERHEAD, LARGEST_CONTROL_PACKET)
         probe = Topics(self._folder.identity.public.id).client(os.urandom(16))
-        link = MqttLink(self._access, (probe, largest), route)
+        link = MqttLink(
+            self._access, None if self._embedded and not broker.url else (probe, largest), route, self._embedded
+        )
         announced = [self._access, *brokers.next_access(broker)]
         self._daemon = await stack.enter_async_context(open_daemon(self._run, link, brokers=announced))
         log.info(
@@ -131,8 +138,8 @@ class Coordinator(Service):
 
         address = addresses.listening(settings.listen)
         broker = embedded_broker(address, access.username or "", access.password or "", settings.chunk_size)
-        port = await stack.enter_async_context(broker)
-        return access if settings.url else replace(access, url=str(address._replace(port=port)))
+        self._embedded = await stack.enter_async_context(broker)
+        return access if settings.url else replace(access, url=str(address._replace(port=self._embedded.port)))
 
     async def wait(self) -> Result:
         """Wait for the last round, and for the clients to hear of it. Raises what stopped or halted the run."""

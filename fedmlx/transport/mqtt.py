@@ -9,6 +9,7 @@ import logging
 import random
 from collections.abc import Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -22,6 +23,9 @@ from fedmlx.transport.pacing import PacedQueue
 from fedmlx.transport.probe import Probe
 from fedmlx.transport.route import DIRECT, Route
 
+if TYPE_CHECKING:  # amqtt is slow to import, and an agent needs none of it
+    from fedmlx.transport.embedded import EmbeddedBroker, InProcess
+
 log = logging.getLogger(__name__)
 
 FAIR_WHILE = 10.0  # seconds that a connection is given before `move_on` leaves it
@@ -34,16 +38,25 @@ class MqttLink:
 
     `brokers` has an entry for each address, in the order in which they are tried. The first is the one in use, and
     the others may be replaced at any time.
+
+    Packets reach an `embedded` broker with no socket, and with no `probe` nothing is dialled. With one, the address is
+    still dialled, and the link is up only while that connection is. That is the clients' way in, so a bad certificate
+    or a dead proxy on it is noticed. If it leads to some other broker, that one carries the packets.
     """
 
     def __init__(
-        self, access: BrokerAccess | Sequence[BrokerAccess], probe: tuple[str, int] | None = None, route: Route = DIRECT
+        self,
+        access: BrokerAccess | Sequence[BrokerAccess],
+        probe: tuple[str, int] | None = None,
+        route: Route = DIRECT,
+        embedded: "EmbeddedBroker | None" = None,
     ) -> None:
         self.inbox = Inbox()
         self.brokers = access.nodes() if isinstance(access, BrokerAccess) else list(access)
         self._probe, self._route = Probe(*probe) if probe else None, route
+        self._embedded = embedded
         self._topics: set[str] = set()
-        self._up: Connection | None = None
+        self._up: Connection | InProcess | None = None
         self._up_since: float | None = None  # of the last connection that came up
         self._paced, self._leave = PacedQueue(), asyncio.Event()
         self._complaints: dict[str, float] = {}  # when each was last logged
@@ -62,7 +75,7 @@ class MqttLink:
         if self._up:
             self._send(self._up, topic, packet)
 
-    def _send(self, connection: Connection, topic: str, packet: bytes) -> None:
+    def _send(self, connection: "Connection | InProcess", topic: str, packet: bytes) -> None:
         if self._paced.in_use:
             self._paced.put(topic, packet)
         else:
@@ -131,9 +144,10 @@ class MqttLink:
 
     async def _connect(self, will: tuple[str, bytes] | None) -> None:
         """Returns only to move on."""
-        connection = Connection(self.brokers[0], self._route, will)
+        own = None if self._probe else self._embedded
+        connection = own.connection() if own else Connection(self.brokers[0], self._route, will)
         self._paced.reset()
-        pacing = self._paced.run(connection.send, connection.drained)
+        pacing = self._paced.run(lambda topic, packet: (self._up or connection).send(topic, packet), connection.drained)
         await race(connection.run(self._arrived, self.inbox.room), pacing, self._serve(connection))
 
     def _arrived(self, topic: str, packet: bytes) -> bool:
@@ -143,13 +157,20 @@ class MqttLink:
             self.inbox.put(packet)
         return not self.inbox.crowded
 
-    async def _serve(self, connection: Connection) -> None:
+    async def _serve(self, connection: "Connection | InProcess") -> None:
         await connection.answered()
-        if (probe := self._probe) and not probe.passed:
+        if (probe := self._probe) and (self._embedded or not probe.passed):
             connection.subscribe(probe.topic)
             await connection.answered()
-            await probe.run(partial(self._send, connection, probe.topic))
+            if not probe.passed:
+                await probe.run(partial(self._send, connection, probe.topic))
+            own = self._embedded.connection() if self._embedded and self._embedded.has_subscriber(probe.topic) else None
             connection.unsubscribe(probe.topic)
+            if own:
+                return await race(own.run(self._arrived, self.inbox.room), self._stay_up(own))
+        return await self._stay_up(connection)
+
+    async def _stay_up(self, connection: "Connection | InProcess") -> None:
         subscribed: set[str] = set()
         while missing := self._topics - subscribed:
             for topic in missing:

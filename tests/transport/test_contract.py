@@ -21,18 +21,19 @@ class SeverableLink(MqttLink):
         self._up._client.socket().shutdown(socket.SHUT_RDWR)
 
 
-@pytest.fixture(params=["memory", "embedded", "mosquitto"])
+@pytest.fixture(params=["memory", "embedded", "embedded, first in process", "embedded, second in process", "mosquitto"])
 async def connect(request, mosquitto):
     async with AsyncExitStack() as stack:
-        if request.param == "embedded":
-            port = await stack.enter_async_context(embedded_broker(listening("127.0.0.1:0"), "u", "p", 2**18))
-            access = BrokerAccess(f"mqtt://127.0.0.1:{port}", "u", "p")
+        if request.param.startswith("embedded"):
+            broker = await stack.enter_async_context(embedded_broker(listening("127.0.0.1:0"), "u", "p", 2**18))
+            access = BrokerAccess(f"mqtt://127.0.0.1:{broker.port}", "u", "p")
         elif request.param == "mosquitto":
             access = BrokerAccess(mosquitto().url)
-        memory = MemoryBroker()
+        memory, places = MemoryBroker(), iter(["first", "second", "third"])
 
         async def connect(*topics, will=None):
-            link = memory.link() if request.param == "memory" else SeverableLink(access)
+            own = broker if next(places) in request.param and not will else None  # which cannot break
+            link = memory.link() if request.param == "memory" else SeverableLink(access, embedded=own)
             for topic in topics:
                 link.subscribe(topic)
             link.task = asyncio.create_task(link.run(will))
