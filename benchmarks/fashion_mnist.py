@@ -27,6 +27,7 @@ import platformdirs
 
 SOURCE = "https://github.com/zalandoresearch/fashion-mnist/raw/master/data/fashion"
 DEBIAN = Path("/usr/share/datasets/fashion-mnist")
+FOLDER = DEBIAN if DEBIAN.is_dir() else platformdirs.user_cache_path("fedmlx") / "fashion-mnist"
 # The best round's accuracy in a plain NumPy implementation; for Dirichlet, the middle of its range over three seeds.
 REFERENCE = {"iid": (86.4, 82.8), "dirichlet:0.5": (85.35, 81.95), "labels:2": (80.4, 75.2)}
 FLOWER = {"iid": 89.0, "dirichlet:0.5": 88.4}
@@ -210,7 +211,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("experiment", choices=experiments)
     parser.add_argument("--split", action="append", default=[], choices=REFERENCE, help="only this split")
-    default = DEBIAN if DEBIAN.is_dir() else platformdirs.user_cache_path("fedmlx") / "fashion-mnist"
-    parser.add_argument("--data", type=Path, default=default, help="the folder of IDX files, downloaded if missing")
+    parser.add_argument("--data", type=Path, default=FOLDER, help="the folder of IDX files, downloaded if missing")
     arguments = parser.parse_args()
     experiments[arguments.experiment](Bench(arguments.data), arguments.split)

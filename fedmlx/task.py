@@ -63,6 +63,7 @@ class Task:
     weight: Callable[[Any], float] | None = None
     batches: Callable[[Any, int, np.random.Generator], Iterable[Any]] | None = None
     throughput: Callable[..., Mapping[str, float]] | None = None
+    loss_count: Callable[..., float] | None = None
     holdout: Callable[[Any, float, np.random.Generator], tuple[Any, Any]] | None = None
     optimizer: Callable[[], optim.Optimizer] | None = None
     train: Callable[[Any, Any, Context], Mapping[str, Any] | None] | None = None

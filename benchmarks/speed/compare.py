@@ -18,6 +18,7 @@ from pathlib import Path
 
 import links
 import ours
+import uneven_devices
 from measures import Measure
 
 QUIET = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
@@ -133,6 +134,8 @@ if __name__ == "__main__":
             "simulation, by clients",
             lambda: {f"{n} clients": script(sys.executable, "fleet.py", n) for n in (1000, 10_000)},
         ),
+        "overlap": ("2x2 MB at 20 Mbit/s, where travel takes as long as half the steps", uneven_devices.overlap),
+        "seconds": ("virtual time to 80% on Fashion-MNIST, devices 1 to 5 times as fast", uneven_devices.seconds),
         "start": ("commands", start_up),
         "released-8x0.8": ("8x0.8 MB, by version", lambda: released("8x0.8")),
         "released-8x10": ("8x10 MB, by version", lambda: released("8x10")),
@@ -146,7 +149,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     print(machine())
     for name in options.only or [*rows, *(name for name in links.ROWS if not name.startswith("8x2"))]:
-        repeats = range(options.repeats or (1 if name in (*links.ROWS, "8x2-flower") else 3))
+        repeats = range(options.repeats or (1 if name in (*links.ROWS, "8x2-flower", "overlap", "seconds") else 3))
         if name in rows:
             title, measure = rows[name]
             report(title, [measure() for _ in repeats])

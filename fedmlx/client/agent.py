@@ -15,6 +15,7 @@ from fedmlx.client.known_brokers import KnownBrokers
 from fedmlx.client.training import Training
 from fedmlx.client.worker import Worker
 from fedmlx.concurrency import Service, race
+from fedmlx.errors import FedmlxError
 from fedmlx.learning.runtime import hardware
 from fedmlx.learning.runtime.thread import compute, settle
 from fedmlx.privacy.local import LocalPrivacy
@@ -39,6 +40,7 @@ class Agent(Service):
         mains_only: Rest while on battery.
         hours: Train only between two local times, as in `"22:00-07:00"`.
         max_memory: Stop training once this whole process takes more, as in `"4GB"` or a number of bytes.
+        batch_size: Hold at most this many rows at once, and accumulate to the run's batch.
         noise_multiplier, clip_norm: Clip every update to at most this norm and add at least this multiple of it as
             noise, whatever the coordinator assigns.
         max_updates: Rest for good after sending this many such updates.
@@ -63,6 +65,7 @@ class Agent(Service):
         mains_only: bool = False,
         hours: str | None = None,
         max_memory: str | int | None = None,
+        batch_size: int | None = None,
         noise_multiplier: float | None = None,
         clip_norm: float | None = None,
         max_updates: int | None = None,
@@ -74,12 +77,15 @@ class Agent(Service):
         self._privacy = LocalPrivacy(*plain((noise_multiplier, clip_norm, max_updates), "a setting of the agent"))
         self._task, self._data, self._name, self._stay = task, data, name, stay
         self._conditions = Conditions(mains_only, hours, plain(max_memory, "max_memory"))
+        self._rows_at_once = rows = plain(batch_size, "batch_size")
+        if rows is not None and (type(rows) is not int or rows < 1):
+            raise FedmlxError(f"--batch-size is {rows!r}; it must be a whole number, at least 1")
         self._invite = None if invite is None else Invite.decode(invite)
         self._home = Home.default(self._invite, name) if home is None else Home(Path(home))
         self._output = None if output is None else Path(output)
 
     async def _checked(self, credentials: Credentials, crashes: Crashes) -> Training:
-        training = Training(self._task, self._data, credentials.name)
+        training = Training(self._task, self._data, credentials.name, rows_at_once=self._rows_at_once)
         if not (credentials.joined and crashes.doing == LOADING):  # or the coordinator would never hear of that crash
             async with crashes.during(LOADING):
                 await training.check(self._output)

@@ -107,7 +107,7 @@ class Conditions:
             await (asyncio.sleep(_INTERVAL) if self._mains_only or self._hours or self.cap else asyncio.Future())
         words = f"the task took {_shown(peak)}, over its memory cap of {_shown(self.cap)}"
         rest(Cause("over_memory_cap", words, {"cap": self.cap}))
-        log.error("resting until restarted: %s; raise --max-memory, or ask for a smaller client.batch_size", words)
+        log.error("resting until restarted: %s; raise --max-memory, or give a lower --batch-size", words)
         while True:
             await self.check_memory()
             await asyncio.sleep(_INTERVAL * 60)

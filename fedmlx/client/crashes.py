@@ -62,7 +62,7 @@ class Crashes:
         words = (
             f"its agent died while {when}{f', {last.crashes} times in a row' * (last.crashes > 1)}. Either the task "
             "crashed, and the agent's log has a traceback of the segmentation fault or abort; or the process was "
-            "killed, as for lack of memory, which a lower client.batch_size may mend"
+            "killed, as for lack of memory, which a lower --batch-size may mend"
         )
         return Cause("agent_died", words, {"doing": last.doing, "round": last.round, "crashes": last.crashes})
 

@@ -33,8 +33,15 @@ class NotNeeded(BaseException):
 class Training:
     """Simulated clients pass the same `learners`, and so share one model and one compiled step."""
 
-    def __init__(self, task: TaskSource, data: Any, name: str, learners: dict[str, Learner] | None = None) -> None:
-        self._source, self._given, self._name = task, data, name
+    def __init__(
+        self,
+        task: TaskSource,
+        data: Any,
+        name: str,
+        learners: dict[str, Learner] | None = None,
+        rows_at_once: int | None = None,
+    ) -> None:
+        self._source, self._given, self._name, self._rows_at_once = task, data, name, rows_at_once
         self._learners = {} if learners is None else learners
         self._loaded: tuple[Task, Any] | None = None
         self.progress: dict[str, float] = {}
@@ -53,6 +60,8 @@ class Training:
             await compute(self._data, task)
 
     def _data(self, task: Task) -> Any:
+        if task.train and self._rows_at_once:
+            raise FedmlxError("--batch-size cannot cap a task's own train, which makes its own batches; leave it out")
         if self._loaded is None or self._loaded[0] is not task:
             self._loaded = (task, datasets.load(task, self._given))
         return self._loaded[1]
@@ -90,9 +99,17 @@ class Training:
         return await compute(lambda: jobs.perform(self._learner, work()))
 
     async def perform(
-        self, assignment: Assignment, weights: Path | Tensors, state: bytes | None, alter: Alteration | None = None
+        self,
+        assignment: Assignment,
+        weights: Path | Tensors | None,
+        state: bytes | None,
+        alter: Alteration | None = None,
+        head_start: bytes | None = None,
     ) -> LocalResult:
-        """Cancelling this stops the work at its next report of progress."""
+        """Cancelling this stops the work at its next report of progress.
+
+        With no `weights` it trains ahead from `state`, and the result's `state` is the round's head start.
+        """
         unwanted = threading.Event()
         report_at, log_at = 0.0, time.monotonic() + 10
 
@@ -123,12 +140,15 @@ class Training:
                 name=self._name,
                 seed=assignment.seed,
                 settings=settings,
-                weights=weights,
+                weights=weights or b"",
                 state=state,
                 data=data,
                 validation=validation,
                 progress=progress,
                 alter=alter,
+                rows_at_once=self._rows_at_once,
+                ahead=weights is None,
+                head_start=head_start,
             )
 
         try:

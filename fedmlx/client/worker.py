@@ -85,14 +85,17 @@ class Worker:
         training = compute.assignment_step(assignment, chunk_size) if assignment else None
         if training and self._compute_lane.is_at(training):
             return None, training  # nothing is worth starting again for, and it may have yet to read the model's file
+        ahead = None if self._rest else compute.ahead.wanted(orders)
         if self._privacy.spent(self._outbox.noised):
-            assignment = training = None
+            assignment = training = ahead = None
+        if assignment and assignment.settings.get("overlap") and self._outbox.entries:
+            training = None  # only the last update's final verdict tells if the steps ahead count
         if assignment and (shortfall := self._shortfall(abilities.of_assignment(assignment))):
             return transfers.decline_step(assignment, shortfall), None
         release = assignment.model if assignment else orders.latest
         transfer = transfers.next_step(release, (assignment or orders).broadcast, chunk_size)
         # Training starts from the model, and from the state of the last update, which counts only once that is held.
-        return transfer, compute.output_step(release) or (None if transfer else training)
+        return transfer, ahead or compute.output_step(release) or (None if transfer else training)
 
     def _reconcile(self) -> None:
         welcome, orders, before = self._conversation.welcome, self._conversation.orders, self._activity
@@ -101,14 +104,15 @@ class Worker:
         transfer, compute = self._steps(welcome, orders)
         self._compute_lane.follow(compute)
         self._transfer_lane.follow(transfer)
-        if step := compute or transfer:
+        training = compute is not None and compute.activity == "training"
+        if step := (transfer or compute) if training else (compute or transfer):  # deadlines allow for a transfer
             self._activity = step.activity
         elif orders.finished and not self._outbox.entries and (self._compute.output is None or orders.latest):
             self._activity = "finished"
         else:
             self._activity = "resting" if self._resting else "idle"
         owed = (orders.assignment is not None and not self._resting) or self._activity == "uploading"
-        if (working := (owed and not self._conversation.cut_off) or self._activity == "training") != self._working:
+        if (working := (owed and not self._conversation.cut_off) or training) != self._working:
             self._working = working
             self._tell_working(working)
         if self._activity != "finished":
@@ -120,7 +124,8 @@ class Worker:
 
     def _step_done(self) -> None:
         self._reconcile()
-        if self._transfer_lane.running or self._compute_lane.running:
+        computing = self._compute_lane.running and not self._compute_lane.is_at(self._compute.ahead.step)
+        if self._transfer_lane.running or computing:
             return
         # The next move is the coordinator's.
         if self._activity == "uploading":

@@ -7,7 +7,7 @@ from operator import attrgetter
 import msgspec
 
 from fedmlx.config import addresses
-from fedmlx.config.tables import RULES, Access, Broker, Config, Privacy, Stepping
+from fedmlx.config.tables import RULES, Access, Broker, Client, Config, Privacy, Stepping
 from fedmlx.errors import FedmlxError, suggest
 
 _PHASE_KEYS = {"constant": (), "step": ("factor", "every"), "exponential": ("factor",)}
@@ -16,6 +16,16 @@ _PHASE_KEYS = {"constant": (), "step": ("factor", "every"), "exponential": ("fac
 def check(config: Config) -> None:
     if complaint := next(_complaints(config), None):
         raise FedmlxError(complaint)
+
+
+def check_own_train(client: Client) -> None:
+    """For a task that has one."""
+    for key in ("seconds", "overlap"):
+        if getattr(client, key):
+            raise FedmlxError(
+                f"client.{key} does not go with a task's own train, whose steps fedmlx can neither count nor stop; "
+                "leave it out, or give the task a loss in place of its train"
+            )
 
 
 def _complaints(config: Config) -> Iterator[str]:
@@ -62,9 +72,25 @@ def _complaints(config: Config) -> Iterator[str]:
         )
     if config.privacy:
         yield from _of_privacy(config, config.privacy)
+    yield from _of_uneven_devices(config)
     yield from _of_broker(config.broker)
     yield from _of_stepping(config.server, "server", rounds.total)
     yield from _of_stepping(config.client, "client", rounds.total)
+
+
+def _of_uneven_devices(config: Config) -> Iterator[str]:
+    client, privacy, timeout = config.client, config.privacy, config.rounds.timeout
+    if client.seconds and client.seconds >= timeout:
+        yield f"rounds.timeout is {timeout:g}; it must be above client.seconds, {client.seconds:g}"
+    if privacy and privacy.steps and not client.seconds:
+        yield "privacy.steps has no meaning without client.seconds; leave it out"
+    clashes = {
+        "client.seconds, under which a round has no number of steps to take a share of": client.seconds,
+        "privacy.sample_rate, under which a client may not remember that it was drawn": privacy and privacy.sample_rate,
+        'aggregation.mode = "buffered", in which no client waits for a version': config.aggregation.mode == "buffered",
+    }
+    for clash in (clash for clash, holds in clashes.items() if holds and client.overlap):
+        yield f"client.overlap does not go with {clash}. Change one of the two"
 
 
 def _of_privacy(config: Config, privacy: Privacy) -> Iterator[str]:

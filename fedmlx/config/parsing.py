@@ -29,7 +29,7 @@ _PATHS = {
 }
 SETTABLE = [
     "server.learning_rate",
-    *(f"client.{key}" for key in ("learning_rate", "epochs", "steps", "batch_size")),
+    *(f"client.{key}" for key in ("learning_rate", "epochs", "steps", "seconds", "batch_size")),
     *(f"rounds.{key}" for key in Rounds.__struct_fields__),
 ]
 _LARGEST_FILE = 2**20
@@ -165,6 +165,11 @@ def changed(config: Config, settings: Mapping[str, Any]) -> Config:
         if key not in SETTABLE:
             raise FedmlxError(
                 f"{key} cannot be set during a run; {suggest(key, SETTABLE)}. For any other, edit {FILE} and restart"
+            )
+        if key in (("client.epochs", "client.steps") if config.client.seconds else ("client.seconds",)):
+            raise FedmlxError(
+                f"{key} cannot be set in a run {'with' if config.client.seconds else 'without'} client.seconds; "
+                f"to change between steps and seconds, edit {FILE} and restart"
             )
         section, name = key.split(".")
         table = getattr(config, section)

@@ -82,6 +82,7 @@ class Privacy(Table, frozen=True):
     delta: Annotated[float, Meta(ge=1e-12, lt=1)] = 1e-5
     participations: Count | None = None
     sample_rate: Annotated[float, Meta(gt=0, lt=1)] | None = None
+    steps: Count | None = None
 
 
 class Phase(Table, frozen=True):
@@ -117,6 +118,8 @@ class Client(Stepping, frozen=True):
     device: Literal["auto", "gpu", "cpu"] = "auto"
     compile: bool | Literal["auto"] = "auto"
     threads: Annotated[int, Meta(ge=1, le=256)] = 1
+    seconds: Positive | None = None
+    overlap: Annotated[float, Meta(ge=0, le=1)] = 0.0
 
 
 class Model(Table, frozen=True):
@@ -144,6 +147,7 @@ class Simulation(Table, frozen=True):
     split: str = "iid"
     train_seconds: NonNegative = 0.0
     speed_spread: Annotated[float, Meta(ge=0, le=10)] = 0.0
+    speeds: list[Annotated[float, Meta(ge=0.001, le=1000)]] = []
     dropout: Fraction = 0.0
     dropout_seconds: Positive = 60.0
     message_loss: Fraction = 0.0

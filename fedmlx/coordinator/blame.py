@@ -62,6 +62,8 @@ class ServerOvershoot:
     async def _measure(self) -> Cause | None:
         """Advice, if the server has moved the model far beyond where the clients did."""
         run = self._run
+        if run.config.client.seconds:
+            return None  # the stored norms are of one step, so they do not tell how far the clients went
         async with run.store.reading() as db:
             if not (earlier := [v for v in (await versions.kept(db)).values() if v.round < run.head.round]):
                 return None

@@ -9,9 +9,12 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import mlx.nn as nn
+import msgspec
 
+from fedmlx.causes import Cause
 from fedmlx.config import Config
-from fedmlx.coordinator import planning, reports
+from fedmlx.config.checks import check_own_train
+from fedmlx.coordinator import log, planning, reports
 from fedmlx.coordinator.budget import Budget, open_budget
 from fedmlx.coordinator.control import Control
 from fedmlx.coordinator.early_stopping import WatchedMetric
@@ -67,6 +70,7 @@ class Run:
         async with self.store.writing() as db:
             self.budget = await open_budget(db, self.config, self.model.task, self.model.layout)
             await self.control.open(db)
+            await self._check_client_settings(db)
             head, unevaluated = await versions.head(db), await db.get("unevaluated")
         self.settings = StoredSettings(self.store.folder, self.control.chosen)
         await (self._begin() if head is None else self._resume(head, unevaluated != head.checkpoint))
@@ -76,6 +80,17 @@ class Run:
             rolled_back = self.head.kind == "rollback"
             self._called = self.head.round if rolled_back else await versions.settled(db, self.config, self.head)
             await self.replan(db, between=not await assignments.undecided(db))
+
+    async def _check_client_settings(self, db: Transaction) -> None:
+        config, timed = self.config, self.config.client.seconds is not None
+        if self.model.task.train:
+            check_own_train(config.client)
+        if timed and config.privacy and not config.privacy.steps:
+            log.warning("each round moves the model by only one step; set privacy.steps to the steps that you expect")
+        # An update of one step's change and an update of a whole round's must never be in one mean.
+        if any(("seconds" in msgspec.json.decode(row["settings"])) != timed for row in await assignments.undecided(db)):
+            cause = Cause("settings_changed", "client.seconds was turned on or off")
+            await assignments.close_all(db, cause, self.wall())
 
     async def _begin(self) -> None:
         """It evaluates at once, to find a bad test file or a misspelt metric now and not after the first round."""

@@ -1,34 +1,37 @@
 """A round: clients train from the assigned version and send their change, and the coordinator steps by the mean."""
 
+import statistics
 from dataclasses import replace
 from functools import partial
-from typing import Any
-
-import msgspec
-import numpy as np
 
 from fedmlx.causes import Cause
 from fedmlx.config import Config
+from fedmlx.config.checks import check_own_train
 from fedmlx.jobs.kind import JobKind
-from fedmlx.layout import SHARED, Layout
-from fedmlx.learning import schedules, tensors
-from fedmlx.learning.local import changes
-from fedmlx.learning.local.learner import PERSONAL, Learner, LocalResult, Work
+from fedmlx.layout import Layout
+from fedmlx.learning import tensors
+from fedmlx.learning.local import changes, overlap
+from fedmlx.learning.local.learner import PERSONAL, STATE, Learner, LocalResult, Work
 from fedmlx.learning.pooling import pooled
 from fedmlx.learning.server import screening, step
 from fedmlx.learning.server.contribution import Contribution
 from fedmlx.learning.server.step import Combined, Round
 from fedmlx.learning.server.tensor_file import TensorFile
 from fedmlx.learning.tensors import Tensors
-from fedmlx.task import Context
-
-_STATE, _RESIDUAL = "state/", "residual/"
+from fedmlx.protocol.limits import STEPS_OVER_MEDIAN
 
 
 class Train(JobKind):
     when, validates = "rounds", True
 
     def perform(self, learner: Learner, work: Work, examples: int | float) -> LocalResult:
+        if learner.task.train:
+            check_own_train(work.settings)
+        if work.ahead:
+            return LocalResult(examples=examples, state=overlap.head_start(learner, work))
+        learner.try_cutting(work)
+        if work.settings.overlap and work.head_start is None:
+            work = replace(work, head_start=overlap.head_start(learner, work))
         return learner.attempt(work, partial(_validate_and_train, learner, work, examples))
 
     def size_limit(self, layout: Layout, compression: str) -> int:
@@ -41,7 +44,7 @@ class Train(JobKind):
         return "the aggregation rule" if callable(config.aggregation.rule) else None
 
     def combine(self, round: Round) -> Combined:
-        combined = step.take(round)
+        combined = step.take(round, scale=_steps(round) if round.model.config.client.seconds else 1.0)
         reports = zip(round.counts(), (c.metrics for c in round.contributions), strict=True)
         trained = {"train_loss": None} if round.model.config.privacy else pooled(reports, "train_")
         return combined._replace(metrics={**trained, **combined.metrics})
@@ -50,33 +53,43 @@ class Train(JobKind):
 KIND = Train()
 
 
+def _steps(round: Round) -> float:
+    """FedNova (Wang et al., 2020): each update is one step's change, and their mean is taken this many times."""
+    config = round.model.config
+    if config.privacy:
+        return config.privacy.steps or 1
+    weights = [1.0] * len(round.contributions) if config.aggregation.rule == "uniform" else round.counts()
+    given = [(c.steps, weight) for c, weight in zip(round.contributions, weights, strict=True) if c.steps]
+    median = statistics.median_low([steps for steps, _ in given] or [1])
+    if config.aggregation.robust or not given:
+        return median
+    return sum(weight * min(steps, STEPS_OVER_MEDIAN * median) for steps, weight in given) / sum(w for _, w in given)
+
+
 def _validate_and_train(
     learner: Learner, work: Work, examples: int | float, received: Tensors, kept: Tensors
 ) -> LocalResult:
-    validated, layout = learner.validate(work, examples), learner.layout
-    table: dict[str, Any] = msgspec.to_builtins(work.settings)
-    options = table.pop("options")  # which users write beside the table's own keys
-    context = Context(
-        round=work.round,
-        name=work.name,
-        rng=np.random.default_rng(work.seed),
-        settings=table | {**options, "learning_rate": schedules.rate(work.settings, work.round - 1)},
-        progress=work.progress,
-        state=tensors.under(_STATE, kept),
-        shared=tensors.under(SHARED, received),
-    )
-    metrics, moments = learner.train(work, context, received, kept)
+    validated, layout, context = learner.validate(work, examples), learner.layout, work.context(received, kept)
+    if work.head_start and work.settings.overlap:
+        metrics, steps, moments = overlap.finish(learner, work, received)
+    else:
+        metrics, steps, moments = learner.train(work, context, received, kept)
     now = tensors.flatten(learner.model.parameters())
     personal = {name: now[name].astype(learner.base[name].dtype) for name in layout.named("personal")}
-    state = tensors.prefixed(PERSONAL, personal) | tensors.prefixed(_STATE, context.state) | moments
+    state = tensors.prefixed(PERSONAL, personal) | tensors.prefixed(STATE, context.state) | moments
+    state |= overlap.starting_point(learner, work, received, now, steps or 0)
+    # What compression lost of a whole change would be far too much to add to one step's, should a run change over.
+    residual, divisor = ("step residual/", steps or 1) if work.settings.seconds else ("residual/", 1)
     sent, lost = changes.outgoing(
         layout,
         received,
         now,
         context.extras,
+        divisor=divisor,
         alter=work.alter,
         compression=work.settings.compression,
-        owed=tensors.under(_RESIDUAL, kept),
+        owed=tensors.under(residual, kept),
     )
-    state |= tensors.prefixed(_RESIDUAL, lost)
-    return replace(validated, metrics=metrics, update=sent, state=tensors.to_bytes(state) if state or kept else None)
+    state |= tensors.prefixed(residual, lost)
+    stored = tensors.to_bytes(state) if state or kept else None
+    return replace(validated, metrics=metrics, steps=steps, update=sent, state=stored)

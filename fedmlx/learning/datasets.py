@@ -3,7 +3,9 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from copy import copy
 from dataclasses import is_dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -114,6 +116,32 @@ def joined(batch: Batch, row: Batch) -> Batch | None:
     except ValueError:
         return None
     return both if rows(both) > rows(batch) else None
+
+
+def pieces(task: Task, batch: Batch, most: int | None, fewest: int = 1) -> list[tuple[Batch, float]]:
+    """A batch in even pieces of `fewest` to `most` rows, as near as can be, each with its share of the loss."""
+    if most is None or (total := rows(batch)) <= max(most, 2 * fewest - 1):
+        return [(batch, 1.0)]
+    count = min(-(-total // most), total // fewest)
+    cut = [_cut(batch, total, slice(*ends)) for ends in pairwise(total * n // count for n in range(count + 1))]
+    if sum(sizes := [rows(piece) for piece in cut]) != total:
+        raise FedmlxError("--batch-size cannot cut this task's batches, whose rows are not in arrays or lists")
+    terms = [float(task.loss_count(*piece)) for piece in cut] if task.loss_count else []
+    weights = terms if any(terms) else sizes
+    return [(piece, weight / sum(weights)) for piece, weight in zip(cut, weights, strict=True) if weight]
+
+
+def _cut(part: Any, total: int, span: slice) -> Any:
+    """These rows of each array or list that has `total`. Whatever else a batch holds is the same for every row."""
+    if (_has_rows(part) or isinstance(part, list)) and len(part) == total:
+        return part[span]
+    if isinstance(part, Mapping):
+        return {key: _cut(value, total, span) for key, value in part.items()}
+    if isinstance(part, tuple | list):
+        return getattr(part, "_make", type(part))(_cut(value, total, span) for value in part)
+    if is_dataclass(part) and hasattr(part, "__dict__"):
+        vars(part := copy(part)).update(_cut(vars(part), total, span))
+    return part
 
 
 def weight(task: Task, data: Any) -> int | float:

@@ -1,6 +1,6 @@
 """Measuring a model on data."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from itertools import chain, pairwise
@@ -35,12 +35,13 @@ def evaluate(
     batch_size: int,
     progress: Callable[[], None] = lambda: None,
     whose: str = "evaluation.data",
+    rows_at_once: int | None = None,
 ) -> dict[str, float]:
     """The loss and the batch metrics over all of `data`, and what the task's own `evaluate` gives."""
 
     def checked() -> dict[str, float]:
         with label_hooks.checking(data, whose, training=False) as watch:
-            watch.conclude(metrics := _measured(task, model, data, batch_size, progress))
+            watch.conclude(metrics := _measured(task, model, data, batch_size, progress, rows_at_once))
         return metrics
 
     model.eval()
@@ -48,16 +49,16 @@ def evaluate(
 
 
 def _measured(
-    task: Task, model: nn.Module, data: Any, batch_size: int, progress: Callable[[], None]
+    task: Task, model: nn.Module, data: Any, batch_size: int, progress: Callable[[], None], rows_at_once: int | None
 ) -> dict[str, float]:
     own = numbers(task.evaluate(model, data)) if task.evaluate else {}
     batchable = task.batches or datasets.columns(data)
     if not batchable or (task.evaluate and (task.train or "loss" in own) and not task.metrics):
         return own
     totals: defaultdict[str, float] = defaultdict(float)
-    rows = Counter[str]()
+    rows: defaultdict[str, float] = defaultdict(float)
 
-    def begin(number: int, batch: datasets.Batch) -> tuple[int, list[Any]]:
+    def begin(number: int, batch: datasets.Batch) -> list[Any]:
         progress()
         with nullcontext() if number else label_hooks.checking_shapes(batch):
             means = [
@@ -65,12 +66,13 @@ def _measured(
                 task.metrics and task.metrics(model, *batch),
             ]
         mx.async_eval(list(tensors.flatten(means).values()))
-        return datasets.rows(batch), means
+        return means
 
     # A batch's numbers are read, which waits for them, only once the next batch is under way.
     # Not `map`, for which a StopIteration in the task would be the end of the data.
     batches = datasets.batches(task, data, batch_size, np.random.default_rng(0))
-    begun = (begin(number, batch) for number, batch in enumerate(batches))
+    cut = ((datasets.rows(batch), *piece) for batch in batches for piece in datasets.pieces(task, batch, rows_at_once))
+    begun = ((size * share, begin(number, piece)) for number, (size, piece, share) in enumerate(cut))
     for (count, means), _ in pairwise(chain(begun, [(0, list[Any]())])):
         for name, mean in (numbers(means[0]) | numbers(means[1])).items():
             totals[name] += mean * count

@@ -28,6 +28,7 @@ def task(options: Mapping[str, Any]) -> Task:
         weight=examples.count_tokens if settings.weight == "tokens" else len,
         batches=objective.batches,
         throughput=objective.throughput,
+        loss_count=objective.loss_count,
         holdout=examples.holdout,
         fingerprint=lambda model: base.fingerprint,
         export=partial(adapters.export, options=settings),

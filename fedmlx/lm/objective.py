@@ -49,9 +49,13 @@ def _total_loss(logits: mx.array, targets: mx.array, counted: mx.array) -> mx.ar
     return mx.where(counted, nn.losses.cross_entropy(logits, targets).astype(mx.float32), 0).sum()
 
 
+def loss_count(tokens: mx.array, counted: mx.array) -> int:
+    return int(np.count_nonzero(np.asarray(counted)))
+
+
 def throughput(tokens: mx.array, counted: mx.array) -> dict[str, int]:
     """Like `mlx_lm.lora`, count neither padding nor masked prompts."""
-    return {"tokens": int(np.count_nonzero(np.asarray(counted)))}
+    return {"tokens": loss_count(tokens, counted)}
 
 
 def evaluate(model: nn.Module, examples: Sequence[Example], tokens_at_once: int) -> dict[str, float]:

@@ -3,6 +3,8 @@
 MAX_MESSAGE = 32 * 1024  # bytes in the body of a control message
 MAX_PACKET = 2 * 2**20  # bytes in anything that is worth a look
 MAX_EXAMPLES = 10**9
+MAX_STEPS = 10**9
+STEPS_OVER_MEDIAN = 20  # the most that a client's steps count for, as a multiple of its round's median
 MAX_METRICS = 64
 MAX_METRIC_NAME = 64
 MAX_AWAITED = 64  # verdicts asked for in one heartbeat

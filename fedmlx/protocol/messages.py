@@ -14,7 +14,7 @@ from fedmlx.layout import Layout
 from fedmlx.protocol.blobs import Manifest
 from fedmlx.protocol.invites import BrokerAccess
 from fedmlx.protocol.keys import KEYS_SIZE
-from fedmlx.protocol.limits import MAX_AWAITED, MAX_EXAMPLES, MAX_METRIC_NAME, MAX_METRICS, PEER_WINDOW, WANT
+from fedmlx.protocol.limits import MAX_AWAITED, MAX_EXAMPLES, MAX_METRIC_NAME, MAX_METRICS, MAX_STEPS, PEER_WINDOW, WANT
 
 Token: TypeAlias = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 Nonce: TypeAlias = Annotated[bytes, Meta(min_length=16, max_length=16)]
@@ -158,6 +158,7 @@ class Update(Value, frozen=True):
     validation: dict[str, float] = {}
     blob: Manifest | None = None
     seconds: float = 0.0  # that the work took, for the timeline
+    steps: int | None = None  # of its optimizer, unless they are withheld or the task has its own loop
 
     def fault(self) -> Cause | None:
         """What is wrong with it, before its tensors are looked at. Both sides check."""
@@ -169,6 +170,9 @@ class Update(Value, frozen=True):
         if not 0 <= (count := self.validation_examples) <= MAX_EXAMPLES:
             words = f"it claims {count} validation examples; the most is {MAX_EXAMPLES:,}"
             return Cause("bad_count", words, {"examples": count})
+        if self.steps is not None and not 0 < self.steps <= MAX_STEPS:
+            words = f"it claims {self.steps} steps; the count must be above 0 and at most {MAX_STEPS:,}"
+            return Cause("bad_count", words, {"steps": self.steps})
         for metrics in (self.metrics, self.validation):
             if len(metrics) > MAX_METRICS:
                 return Cause("bad_metrics", f"it has {len(metrics)} metrics; the most is {MAX_METRICS}")

@@ -13,7 +13,7 @@ def timed(config: Config) -> bool:
     settings = config.simulation
     speeds = (settings.client_mbit, settings.client_up_mbit, settings.coordinator_mbit, settings.coordinator_up_mbit)
     delays = (settings.train_seconds, settings.speed_spread, settings.message_delay, settings.round_trip_ms)
-    return any((*speeds, *delays, settings.dropout))
+    return any((*speeds, *delays, settings.dropout, settings.speeds, config.client.seconds))
 
 
 def needs_protocol(config: Config, clients: int) -> bool:

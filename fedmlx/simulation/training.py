@@ -1,11 +1,14 @@
 """A simulated client's training: real work in virtual time, on a shared model, with data loaded when needed."""
 
 import asyncio
+import math
 import random
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sized
 from concurrent.futures import Executor
+from dataclasses import replace
 from functools import cache, lru_cache, partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +53,7 @@ class SharedTraining:
         self.learners: dict[str, Learner] = {}
         self.prepared: set[str] = set()  # the keys of `learners` that are the coordinator's model
         self.loaded = lru_cache(SHARDS_IN_MEMORY)(lambda client: client.load())
+        self.speeds = cycle(config.simulation.speeds or [1.0])  # which the clients take in the order of their names
         self.limits, self.timeout = TimeLimits(), max(config.rounds.timeout, faults.least_timeout(config))
         setup = partial(_set_up, task, config.seed, config.model.personal, base, layout, self.timeout)
         self.pickled_setup = cache(partial(cloudpickle.dumps, setup))  # not before an executor needs it
@@ -61,8 +65,11 @@ class SimulatedTraining(Training):
         self._shared, self._settings, self._link = shared, shared.config.simulation, link
         self.attack, self.reader = Attack(), ReadAhead(shared.task, data)
         self._rng = random.Random(f"client {shared.config.seed} {name}")
-        typical = self._settings.train_seconds or float(self._settings.speed_spread > 0)
-        self.seconds = typical * self._rng.lognormvariate(0, self._settings.speed_spread)
+        settings, allowed = self._settings, shared.config.client.seconds or 0.0
+        typical = settings.train_seconds or float(bool(settings.speed_spread or settings.speeds or allowed))
+        # For the steps or epochs that are configured, even if `client.seconds` takes their place.
+        self._needs = typical * self._rng.lognormvariate(0, settings.speed_spread) / next(shared.speeds)
+        self.seconds = max(self._needs, allowed)  # the longest that it trains
 
     async def prepare(
         self, key: str, profile: Profile, output: Path | None, fetch_base: Callable[[], Awaitable[Path]]
@@ -90,20 +97,37 @@ class SimulatedTraining(Training):
         parts: tuple[Any, Any] = self._shared.loaded(self)
         return parts
 
+    def _paced(self, work: Work) -> tuple[float, int | None, bool]:
+        """How long the work takes, how many steps fit in `client.seconds`, and whether it is done ahead."""
+        settings = work.settings
+        if work.job != "train" or not settings.seconds:
+            share = settings.overlap if work.ahead else 1 - settings.overlap if work.head_start else 1
+            return share * self._needs, None, work.ahead
+        rows = (
+            datasets.size(work.data) if isinstance(work.data, Sized) else datasets.weight(self._shared.task, work.data)
+        )
+        usual = settings.steps or settings.epochs * math.ceil(rows / settings.batch_size / settings.accumulate)
+        each = self._needs / max(usual, 1)
+        return max(settings.seconds, each), max(1, int(settings.seconds / each + 1e-9)), False
+
     async def _run(self, honest: Callable[[], Work], /) -> LocalResult:
         def work() -> Work:
-            return self.attack.on_work(honest())
+            return self.attack.on_work(replace(honest(), steps=steps))
 
         loop, shared, future = asyncio.get_running_loop(), self._shared, None
         assert isinstance(loop, VirtualLoop)
-        if self._rng.random() < self._settings.dropout:
+        uneven = shared.config.client.seconds or shared.config.client.overlap
+        seconds, steps, ahead = (
+            await thread.compute(lambda: self._paced(honest())) if uneven else (self._needs, None, False)
+        )
+        if not ahead and self._rng.random() < self._settings.dropout:
             self._link.cut(self._rng.expovariate(1 / self._settings.dropout_seconds))
         # An executor starts at once, so that clients overlap. Here, work that is cancelled meanwhile is never done.
         if shared.executor:
             pickles = await thread.compute(lambda: (shared.pickled_setup(), remote.pickled(work())))
             future = shared.executor.submit(remote.perform, shared.id, *pickles)
         try:
-            await asyncio.sleep(self.seconds)
+            await asyncio.sleep(seconds)
             limited = partial(_perform, self._learner, shared.limits, shared.timeout)
             future = future or thread.executor.submit(lambda: limited(work()))
             return self.attack.on_result(await loop.when_idle(future))

@@ -95,7 +95,7 @@ def test_systemd_accepts_the_coordinators_unit(tmp_path):
 def test_systemd_reads_every_awkward_name_back_as_it_was_given(machine, monkeypatch):
     monkeypatch.setattr(sys, "executable", python := str(machine.folder / "python"))
     options = ["--name=Zoë 1", f"--output={AWKWARD}.npz", "--stay", "--mains-only", "--hours=22:00-07:00"]
-    options += ["--max-memory=1TB", "--log-format=json"]
+    options += ["--max-memory=1TB", "--batch-size=8", "--log-format=json"]
     machine.install(*options, "--home=keys", FEDMLX_MODEL=AWKWARD, HF_TOKEN="hush")
     (unit,) = machine.units()
     facts = verify(unit, machine.home)
@@ -165,6 +165,7 @@ def test_options_of_any_kind_carry_over():
         ("--output=model.txt", "cannot tell a format"),
         ("--output=a\nExecStartPre=b.npz", "a service cannot hold"),
         ("--max-memory=1MB", "raise --max-memory"),
+        ("--batch-size=0", "--batch-size is 0"),
         ("--invite=fedmlx1-abc", "cut short"),
     ],
 )

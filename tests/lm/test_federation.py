@@ -19,6 +19,7 @@ from fedmlx import config, lm
 from fedmlx.cli.commands.init import init
 from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.learning.local import trainer
+from tests.client.test_batch_size import assert_as_uncapped, capped
 from tests.lm import tiny
 from tests.support.processes import eventually, free_port, lacking
 
@@ -239,3 +240,11 @@ async def test_one_short_round_of_the_template_teaches_the_real_model(tmp_path):
     model.set_dtype(mx.float32)
     tokens, counted = map(mx.array, next(task.batches(task.load(tmp_path / "data/a"), 4, np.random.default_rng(0))))
     assert task.loss(model, tokens, counted) < task.loss(task.model(), tokens, counted) - 0.1
+
+
+def test_a_device_that_holds_one_row_at_a_time_still_takes_the_mean_over_a_batchs_tokens(base, tmp_path):
+    texts = [{"text": " ".join(list(tiny.FACTS)[:count])} for count in (1, 6, 2, 5, 3, 4)]
+    task, data = lm.task({"model": base}), tiny.jsonl(tmp_path / "a.jsonl", texts)
+    config = settings(1, 0.05, optimizer="sgd") | {"evaluation": {"validation": 0.2}}
+    config["rounds"]["min_clients"] = 1
+    assert_as_uncapped(capped(tmp_path, task, data, 1, config), task, data, config)

@@ -67,3 +67,8 @@ def replay(history):
         ]
         versions.append(versions[-1] + sum(parts) / sum(client["examples"] for client in row["clients"]))
     return versions[-1]
+
+
+def largest(change):
+    """What `topk:0.3` keeps of each tensor: the largest of the three weights, and the bias."""
+    return change * np.append(np.arange(3) == np.abs(change[:3]).argmax(), True)

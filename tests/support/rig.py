@@ -120,6 +120,7 @@ class Rig:
         home=None,
         floor=None,
         link=None,
+        batch_size=None,
     ):
         """A real agent. The returned asyncio task also carries its `link` and `training`."""
         home = Home(self.folder / (home or f"home-{name}"), durable=False)
@@ -129,7 +130,7 @@ class Rig:
         )
         link, training = (
             link or self.broker.link(),
-            SlowTraining(task or self.task, linear.SHARDS[name] if data is None else data, name),
+            SlowTraining(task or self.task, linear.SHARDS[name] if data is None else data, name, None, batch_size),
         )
         training.seconds = seconds
         worker = Worker(home, credentials, link, training, hardware="test", output=output, privacy=floor)

@@ -53,6 +53,9 @@ def client(
     max_memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Stop training if the agent takes more, as in 4GB.")
     ] = None,
+    batch_size: Annotated[
+        int | None, typer.Option(metavar="N", help="Hold at most N rows at once, and accumulate to the run's batch.")
+    ] = None,
     noise_multiplier: Annotated[
         float | None, typer.Option(metavar="Z", help="Add at least this much noise here, whatever is assigned.")
     ] = None,

@@ -13,6 +13,7 @@ from fedmlx.client import log
 from fedmlx.client.crashes import LOADING, Crashes
 from fedmlx.client.home import Home
 from fedmlx.client.lanes import Step
+from fedmlx.client.lanes.ahead import Ahead
 from fedmlx.client.lanes.transfers import Transfers
 from fedmlx.client.outbox import WITHHELD, Outbox, Reply, failure
 from fedmlx.client.training import Training
@@ -38,6 +39,9 @@ class Compute:
     learn: Callable[[list[BrokerAccess]], None]
     ready: str | None = None  # the content id of the profile that the model was matched against
     _written: Hashable = None  # what `output` was made from
+
+    def __post_init__(self) -> None:
+        self.ahead = Ahead(self.home, self.training, self.outbox, self.crashes)
 
     def prepare_step(self, welcome: Welcome) -> Step:
         return Step("preparing", welcome.profile.id, partial(self._prepare, welcome))
@@ -68,9 +72,12 @@ class Compute:
 
     async def _perform(self, assignment: Assignment, chunk_size: int) -> None:
         async with self.crashes.during("training", assignment.round):
-            state = await self.outbox.state(or_held=True)
-            reply = await Replier(self.home, self.training, self.privacy).reply(assignment, self.home.model, state)
+            state, head_start = await self.outbox.state(or_held=True), await self.ahead.head_start(assignment)
+            replier = Replier(self.home, self.training, self.privacy)
+            reply = await replier.reply(assignment, self.home.model, state, head_start)
+        del state, head_start
         await self.outbox.add(reply, chunk_size)
+        self.ahead.follow(assignment, reply.state)
         if not self.home.keeps_model:
             self.transfers.drop_model()
 
@@ -81,7 +88,9 @@ class Replier:
     training: Training
     privacy: LocalPrivacy
 
-    async def reply(self, assignment: Assignment, weights: Path | Tensors, state: bytes | None) -> Reply:
+    async def reply(
+        self, assignment: Assignment, weights: Path | Tensors, state: bytes | None, head_start: bytes | None = None
+    ) -> Reply:
         """With no more in it than the client may reveal. An error in the task becomes the reply, unless simulated."""
         secrecy, number = self.privacy.stricter(assignment.secrecy), assignment.round
         multiplier, clock = secrecy.noise_multiplier if secrecy else 0.0, asyncio.get_running_loop().time
@@ -98,8 +107,9 @@ class Replier:
         if secrecy and multiplier:
             alter = partial(noise.privatized, clip_norm=secrecy.clip_norm, multiplier=multiplier)
         stateless, began = secrecy is not None and secrecy.stateless, clock()
+        state, head_start = (None, None) if stateless else (state, head_start)
         try:
-            result = await self.training.perform(assignment, weights, None if stateless else state, alter)
+            result = await self.training.perform(assignment, weights, state, alter, head_start)
         except (Exception, SystemExit) as error:
             if self.home.simulated and not isinstance(error, Unusable):
                 raise
@@ -112,6 +122,7 @@ class Replier:
             validation_examples=result.validation_examples,
             validation=result.validation,
             seconds=clock() - began,
+            steps=None if secrecy else result.steps,
         )
         if fault := update.fault():
             return failed(fault)

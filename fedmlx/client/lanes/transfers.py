@@ -10,7 +10,7 @@ from fedmlx.client.home import Home
 from fedmlx.client.lanes import Step
 from fedmlx.client.outbox import Outbox, Reply, failure
 from fedmlx.learning import model_differences, tensors
-from fedmlx.learning.runtime.thread import compute
+from fedmlx.learning.runtime.thread import compute_beside
 from fedmlx.protocol.messages import Assignment, Difference, Release
 from fedmlx.text import printable
 
@@ -41,7 +41,7 @@ class Transfers:
         home, difference = self._home, release.difference
         if difference and difference.start == self._model:
             await self.fetch(difference.blob, home.difference, broadcast)
-            if content := await compute(_next_version, home, difference):
+            if content := await compute_beside(_next_version, home, difference):
                 self.drop_model()
                 files.write(home.model, content, durable=False)  # at once, so that no other step sees it half done
                 self._model = release.blob.content

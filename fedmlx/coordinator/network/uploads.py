@@ -108,6 +108,7 @@ class Uploads:
             signed=signed,
             offered=offered,
             seconds=update.seconds,
+            steps=None if private else update.steps,
         )
         upload = self._uploads[update.token] = _Upload(contribution, update.blob)
         return upload

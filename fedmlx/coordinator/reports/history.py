@@ -9,6 +9,8 @@ from fedmlx.coordinator.storage.store import Store
 
 async def history(store: Store, only: int | None = None) -> list[dict[str, Any]]:
     """Every round, or `only` the one that made this version."""
+    from fedmlx.coordinator.storage.assignments import update_of  # whose imports would slow `status` down
+
     span = (only or 0, only or 2**62)
     async with store.reading() as db:
         rounds, accepted = await rounds_between(db, *span), await db.run(UPDATES_BETWEEN, *span)
@@ -20,6 +22,7 @@ async def history(store: Store, only: int | None = None) -> list[dict[str, Any]]
             **{key: getattr(row, key) for key in ("round", "started", "finished", "bytes_up", "bytes_down")},
             "clients": [
                 {"name": update["client"], "examples": update["examples"], "staleness": row.round - update["round"]}
+                | {"steps": None if update["examples"] is None else update_of(update["signed"]).steps}
                 | {"norm": update["norm"], "angle": update["angle"]}
                 for update in updates[row.version]
             ],

@@ -4,27 +4,32 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import mlx.core as mx
+import mlx.nn as nn
+import msgspec
+import numpy as np
 
 from fedmlx.config.tables import Client
 from fedmlx.errors import FedmlxError, listing
 from fedmlx.files import Buffer
 from fedmlx.layout import SHARED, Job, Layout
-from fedmlx.learning import datasets, evaluation, tensor_roles, tensors
+from fedmlx.learning import datasets, evaluation, schedules, tensor_roles, tensors
 from fedmlx.learning.local import label_checks, label_hooks
 from fedmlx.learning.local.changes import Alteration
 from fedmlx.learning.local.side_effects import Snapshot
-from fedmlx.learning.local.trainer import StartAgain, Trainer
+from fedmlx.learning.local.trainer import StartAgain, Stretch, Trainer
 from fedmlx.learning.tensors import Tensors
 from fedmlx.task import Context, Task
 
 log = logging.getLogger(__name__)
 
-PERSONAL = "personal/"  # in a client's state
+T = TypeVar("T")
+
+PERSONAL, STATE = "personal/", "state/"  # in a client's state
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +47,23 @@ class Work:
     validation: Any  # the held-out data, or None
     progress: Callable[..., None]  # to call often, since it raises once the work is no longer needed
     alter: Alteration | None = None
+    rows_at_once: int | None = None  # the device's own cap
+    steps: int | None = None  # after which to stop, whatever the settings say
+    ahead: bool = False  # whether to make only the round's head start, for which there are no `weights` yet
+    head_start: bytes | None = None  # if that has been made
+
+    def context(self, received: Tensors, kept: Tensors) -> Context:
+        table: dict[str, Any] = msgspec.to_builtins(self.settings)
+        options = table.pop("options")  # which users write beside the table's own keys
+        return Context(
+            round=self.round,
+            name=self.name,
+            rng=np.random.default_rng(self.seed),
+            settings=table | {**options, "learning_rate": schedules.rate(self.settings, self.round - 1)},
+            progress=self.progress,
+            state=tensors.under(STATE, kept),
+            shared=tensors.under(SHARED, received),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +74,13 @@ class LocalResult:
     validation: dict[str, float] = field(default_factory=dict)
     update: Buffer | None = None  # tensors for the coordinator, in safetensors form
     state: bytes | None = None  # for the client to keep, if the update is accepted
+    steps: int | None = None
+
+
+class Trained(NamedTuple):
+    metrics: dict[str, float]
+    steps: int | None  # unknown of a task's own `train`
+    moments: Tensors  # what is to be kept of the optimizer
 
 
 class Learner:
@@ -95,16 +124,22 @@ class Learner:
             {name: copy(weights[name]) for name in weights} if isinstance(weights, dict) else tensors.load(weights)
         )
         kept = tensors.load(state) if state else {}
-        own = tensors.without(SHARED, received)
-        tensors.assign(self.model, self.base | own | tensors.under(PERSONAL, kept))
+        self.become(received, kept)
         return received, kept
 
-    def attempt(self, work: Work, use: Callable[[Tensors, Tensors], LocalResult]) -> LocalResult:
-        """Seed, `restore`, and `use` both files' content. It starts over if the task's code must be run differently."""
+    def become(self, weights: Tensors, kept: Tensors) -> None:
+        tensors.assign(self.model, self.base | tensors.without(SHARED, weights) | tensors.under(PERSONAL, kept))
 
-        def once() -> LocalResult:
-            mx.random.seed(work.seed)
-            return use(*self.restore(work.weights, work.state))
+    def attempt(self, work: Work, use: Callable[[Tensors, Tensors], LocalResult]) -> LocalResult:
+        """`restore`, and `use` both files' content, `seeded`."""
+        return self.seeded(work.seed, lambda: use(*self.restore(work.weights, work.state)))
+
+    def seeded(self, seed: int, run: Callable[[], T]) -> T:
+        """It starts over if the task's code must be run differently."""
+
+        def once() -> T:
+            mx.random.seed(seed)
+            return run()
 
         while True:
             with suppress(StartAgain):
@@ -115,33 +150,62 @@ class Learner:
         if work.validation is None:
             return LocalResult(examples=examples)
         count, whose = datasets.weight(self.task, work.validation), f"client {work.name}'s held-out data"
-        batch_size = work.settings.batch_size
-        metrics = evaluation.evaluate(self.task, self.model, work.validation, batch_size, work.progress, whose)
+        size, most = work.settings.batch_size, work.rows_at_once
+        metrics = evaluation.evaluate(self.task, self.model, work.validation, size, work.progress, whose, most)
         return LocalResult(examples=examples, validation_examples=count, validation=metrics)
 
-    def train(self, work: Work, context: Context, received: Tensors, kept: Tensors) -> tuple[dict[str, float], Tensors]:
-        """The metrics, and what is to be kept of the optimizer."""
-        settings, prefix = work.settings, f"optimizer/{work.settings.optimizer}/"
+    def try_cutting(self, work: Work) -> None:
+        """Before the first training in pieces, tell the owner if that is not the same as training on whole batches."""
+        if self._trainings or not (most := work.rows_at_once) or most >= work.settings.batch_size:
+            return
+        differs = "--batch-size changes the result, and not only its rounding, since %s"
+        resting = {id(layer) for layer in self._resting}
+        if any(isinstance(layer, nn.BatchNorm) and id(layer) not in resting for layer in self.model.modules()):
+            self._warn(["BatchNorm then normalises each piece of a batch apart"], differs)
+        self.restore(work.weights, work.state)
+        try:
+            first = next(datasets.batches(self.task, work.data, work.settings.batch_size, np.random.default_rng(0)))
+            piece, _ = datasets.pieces(self.task, first, most)[-1]
+            task = replace(self.task, batches=lambda *_: [piece], metrics=None, evaluate=None)
+            whole, by_rows = (evaluation.evaluate(task, self.model, work.data, 0, rows_at_once=n) for n in (None, 1))
+        except Exception:  # a true fault comes up again in training
+            return
+        tolerance = 0.03 if any(tensor.dtype.endswith("float16") for tensor in self.layout.tensors.values()) else 1e-4
+        if abs(whole["loss"] - by_rows["loss"]) > tolerance * abs(whole["loss"]) + 1e-6:
+            self._warn(
+                ["the task's loss is not a mean over rows. If it is one over tokens, give a loss_count"], differs
+            )
+
+    def trainer(self, settings: Client) -> Trainer:
+        if self._trainer is None or self._trainer.settings != settings:
+            self._trainer = Trainer(self.task, self.model, settings)
+        return self._trainer
+
+    def train(self, work: Work, context: Context, received: Tensors, kept: Tensors, first: int = 0) -> Trained:
+        """From the round's `first` step. If that is not 0, `kept` has the optimizer of the steps before it."""
+        settings, prefix, steps = work.settings, f"optimizer/{work.settings.optimizer}/", None
         self.model.train()
         for layer in self._resting:
             layer.eval()
-        if not self.task.train and (self._trainer is None or self._trainer.settings != settings):
-            self._trainer = Trainer(self.task, self.model, settings)
-        trainer, keep = self._trainer, settings.keep_optimizer
+        trainer, keep = None if self.task.train else self.trainer(settings), settings.keep_optimizer
         # Looking costs a pass over the model, so it is done ever more rarely: the 1st time, the 2nd, the 4th and so on.
         looking = not self._trainings & (self._trainings + 1)
         before = (tensors.flatten(self.model), self._attributes()) if looking else None
+        reported: Any
         with label_hooks.checking(work.data, f"client {work.name}'s data", training=True) as watch:
             if trainer:
                 anchor = {name: received[name] for name in self.layout.named("trained")}
-                reported: Any = trainer.train(work.data, context, anchor, tensors.under(prefix, kept) if keep else {})
+                moments = tensors.under(prefix, kept) if keep or first else {}
+                stretch = Stretch(first, work.steps, work.rows_at_once)
+                reported, steps = trainer.train(work.data, context, anchor, moments, stretch)
             elif self.task.train:
                 reported = self.task.train(self.model, work.data, context)
             watch.conclude(metrics := evaluation.numbers(reported))
         self._trainings += 1
         if before:
             self._warn_of_lost_state(*before, keep)
-        return metrics, tensors.prefixed(prefix, trainer.optimizer_state()) if trainer and keep else {}
+        moments = trainer.optimizer_state() if trainer and (keep or work.ahead) else {}
+        return Trained(metrics, steps, tensors.prefixed(prefix, moments))
 
     def _attributes(self) -> Snapshot:
         return Snapshot({"model": self.model, "optimizer": self._trainer and self._trainer.optimizer}, code=False)

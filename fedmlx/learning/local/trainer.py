@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from copy import deepcopy
 from itertools import count, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -36,14 +36,25 @@ class StartAgain(Exception):
     """The trainer has changed its ways, which it does only a few times. Load the model, and train again."""
 
 
+class Stretch(NamedTuple):
+    """Which of a round's steps to take, where `stop` overrides the settings, and how many rows to hold at once."""
+
+    first: int = 0
+    stop: int | None = None
+    rows_at_once: int | None = None
+
+
+_WHOLE = Stretch()
+
+
 class _Mean:
     """A weighted mean of scalars that may not be ready yet. Adding one costs no operation, and no wait."""
 
     def __init__(self) -> None:
         self._values: list[mx.array] = []
-        self._weights: list[int] = []
+        self._weights: list[float] = []
 
-    def add(self, value: mx.array, weight: int) -> None:
+    def add(self, value: mx.array, weight: float) -> None:
         if len(self._values) == 256:
             self._values, self._weights = [self.value()], [sum(self._weights)]
             mx.async_eval(self._values)
@@ -78,7 +89,7 @@ class Trainer:
         self._compiled = mx.compile(self._traced, inputs=self._state, outputs=self._state)
         self._compilable = settings.compile is not False
         self._frozen: Snapshot | None = None  # the Python state that the compiled step takes for constant
-        self._joins_lone_rows = self._first_batch = self._examined = False
+        self.joins_lone_rows = self._first_batch = self._examined = False
         self._steps_taken = 0
 
     def _widen(self) -> None:
@@ -99,47 +110,54 @@ class Trainer:
     def optimizer_state(self) -> Tensors:
         return tensors.flatten(self.optimizer.state)
 
-    def train(self, data: Any, context: Context, received: Tensors, kept_optimizer: Tensors) -> dict[str, Any]:
-        """Train the model in place. `received` are the weights towards which FedProx pulls."""
+    def train(
+        self, data: Any, context: Context, received: Tensors, kept_optimizer: Tensors, stretch: Stretch = _WHOLE
+    ) -> tuple[dict[str, Any], int]:
+        """Train the model in place. Returns the metrics, and the round's steps so far. FedProx pulls to `received`."""
+        self._widen()
+        tensors.overwrite(self.optimizer.state, self._fresh | kept_optimizer)
+        self._anchor.update(received if self.settings.proximal else {})
         try:
-            metrics = self._loop(data, context, received, kept_optimizer)
+            result = self._loop(data, context, stretch)
         except ValueError as error:
             if _ONE_ROW not in str(error):
                 raise
-            if self._joins_lone_rows:
+            if self.joins_lone_rows:
                 raise datasets.Unusable(
                     f"client {context.name} has only batches of one row, which BatchNorm cannot normalise; "
                     "it needs two rows or more, and a client.batch_size of at least 2"
                 ) from None
-            self._joins_lone_rows = True
+            self.joins_lone_rows = True
             raise StartAgain from None
         if self._compilable and self._frozen and (changed := self._python().changes(self._frozen)):
             self._found_impure(changed)
             if not self._compilable:
                 raise StartAgain
         mx.eval(self._state)  # only now, so that the last step ran while Python's state was looked at
-        return metrics
+        return result
 
-    def _loop(self, data: Any, context: Context, received: Tensors, kept_optimizer: Tensors) -> dict[str, Any]:
+    def _loop(self, data: Any, context: Context, stretch: Stretch) -> tuple[dict[str, Any], int]:
         settings, own_rate = self.settings, self._task.optimizer is not None
-        self._widen()
-        tensors.overwrite(self.optimizer.state, self._fresh | kept_optimizer)
-        self._anchor.update(received if settings.proximal else {})
+        planned = None if settings.seconds else settings.steps
+        allowed = None if stretch.stop else settings.seconds
         step = self._step_function()
         self._first_batch = True
-        losses, norms, rows, steps = _Mean(), _Mean(), 0, 0
+        losses, norms, steps = _Mean(), _Mean(), stretch.first
+        rows = steps * settings.batch_size * settings.accumulate
         loss = mx.array(0.0)
         counts, began = Counter[str](), time.perf_counter()
         rows_in_all = settings.epochs * datasets.size(data) if datasets.columns(data) or isinstance(data, list) else 0
-        for group in islice(self._groups(data, context), settings.steps):
-            if not own_rate and (not steps or (settings.schedule and settings.steps)):
-                done = context.round - 1 + steps / (settings.steps or 1)
+        stop, passed = stretch.stop or planned, 0 if planned else steps  # epochs go on from where they had come to
+        for group in islice(self._groups(data, context), passed, stop and passed + max(0, stop - steps)):
+            if not own_rate and (steps == stretch.first or (settings.schedule and planned)):
+                done = context.round - 1 + (steps / planned if planned else 0)
                 self.optimizer.learning_rate = schedules.rate(settings, done)
-            sizes, carried = [datasets.rows(batch) for batch in group], None
-            group_rows = sum(sizes)
-            for number, (batch, size) in enumerate(zip(group, sizes, strict=True), 1):
-                earlier = loss
-                loss, carried, norm = step(batch, carried, size / group_rows, number == len(group))
+            (parts, group_rows), carried = self._parts(group, stretch.rows_at_once), None
+            for number, (batch, size) in enumerate(parts, 1):
+                earlier, part = loss, size / group_rows if len(parts) > 1 else None
+                # A compiled step is traced again for each float, and pieces' shares are seldom the same twice.
+                weight = mx.array(part) if part and len(parts) > len(group) else part
+                loss, carried, norm = step(batch, carried, weight, number == len(parts))
                 self._first_batch = False
                 # The next batch is built while this step runs. No more is queued: macOS kills GPU work that runs long.
                 mx.async_eval(self._state, carried, loss, norm)
@@ -151,21 +169,31 @@ class Trainer:
                     counts.update(self._task.throughput(*batch))
             rows, steps, seconds = rows + group_rows, steps + 1, time.perf_counter() - began
             rates = {f"{unit}_per_second": total / seconds for unit, total in counts.items()}
-            share = steps / settings.steps if settings.steps else min(1.0, rows / rows_in_all) if rows_in_all else None
-            context.progress(share, step=steps, loss=loss, **rates)
+            made, whole = (seconds, allowed) if allowed else (steps, planned) if planned else (rows, rows_in_all)
+            context.progress(min(1.0, made / whole) if whole else None, step=steps, loss=loss, **rates)
+            if allowed and seconds >= allowed:
+                break
         if not steps:
             raise FedmlxError("the task's batches gave nothing to train on")
-        self._steps_taken += steps
+        if steps == stretch.first:
+            return {}, steps
+        self._steps_taken += steps - stretch.first
         metrics = {"loss": losses.value()} | ({"grad_norm": norms.value()} if settings.clip_norm else {})
         mx.async_eval(metrics)
-        return metrics
+        return metrics, steps
+
+    def _parts(self, group: list[datasets.Batch], most: int | None) -> tuple[list[tuple[datasets.Batch, float]], int]:
+        """What goes through the model for one step, each with the rows that it counts for, and all the rows."""
+        sizes, fewest = [datasets.rows(batch) for batch in group], 1 + self.joins_lone_rows
+        cut = zip(sizes, (datasets.pieces(self._task, batch, most, fewest) for batch in group), strict=True)
+        return [(piece, size * share) for size, pieces in cut for piece, share in pieces], sum(sizes)
 
     def _groups(self, data: Any, context: Context) -> Iterator[list[datasets.Batch]]:
         """The batches of each optimizer step, epoch after epoch."""
         settings = self.settings
-        for _ in count() if settings.steps else range(settings.epochs):
+        for _ in count() if settings.steps or settings.seconds else range(settings.epochs):
             batches, empty = datasets.batches(self._task, data, settings.batch_size, context.rng), True
-            batches = _without_lone_rows(batches) if self._joins_lone_rows else batches
+            batches = _without_lone_rows(batches) if self.joins_lone_rows else batches
             while group := list(islice(batches, settings.accumulate)):
                 empty = False
                 yield group
@@ -231,15 +259,17 @@ class Trainer:
             except Exception as error:
                 return error, []
 
-    def _step(self, batch: datasets.Batch, carried: Any, share: float, last: bool) -> tuple[Any, Any, Any]:
+    def _step(
+        self, batch: datasets.Batch, carried: Any, share: float | mx.array | None, last: bool
+    ) -> tuple[Any, Any, Any]:
         """Add a batch's gradient to those `carried`, and after the `last` one, apply them."""
         settings, model, optimizer = self.settings, self._model, self.optimizer
         masters = model.trainable_parameters()
         loss, gradients = mx.value_and_grad(self._loss)(masters, batch)
         if self._narrow:
             tensors.update(model, tree_map_with_path(self._widened, masters, model))
-        if share != 1:
-            gradients = tree_map(lambda g: share * g, gradients)
+        if share is not None:
+            gradients = tree_map(lambda g: (share * g).astype(g.dtype), gradients)
         if carried is not None:
             gradients = tree_map(mx.add, gradients, carried)
         if not last:

@@ -23,11 +23,24 @@ class _Streams:
 
 
 _local = threading.local()
-executor = WatchedThread("fedmlx-mlx", initializer=lambda: setattr(_local, "streams", _Streams()))
+executor, _second = (
+    WatchedThread(name, initializer=lambda: setattr(_local, "streams", _Streams()))
+    for name in ("fedmlx-mlx", "fedmlx-mlx-beside")
+)
 
 
 async def compute(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     return await asyncio.get_running_loop().run_in_executor(executor, partial(function, *args, **kwargs))
+
+
+async def compute_beside(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """For work from files to bytes that must not wait for training. It has a thread of its own, and only the CPU."""
+
+    def on_the_cpu() -> T:
+        with mx.stream(mx.cpu):
+            return function(*args, **kwargs)
+
+    return await asyncio.get_running_loop().run_in_executor(_second, on_the_cpu)
 
 
 def settle(*roots: object) -> None:

@@ -22,3 +22,4 @@ class Contribution:
     signed: bytes  # the message, for the audit
     offered: float  # when that came
     seconds: float  # that the client says that the work took
+    steps: int | None = None  # None if they are withheld, or unknown

@@ -1,0 +1,80 @@
+"""`client.overlap`: a round's first steps, taken from the client's own weights before the round's version has come.
+
+What those steps give is a *head start*. It follows from the state that was stored with the last update and from nothing
+else, so it has the same bits whether it is made while that update travels, or only once it is needed.
+"""
+
+from dataclasses import replace
+
+import mlx.core as mx
+import msgspec
+import numpy as np
+
+from fedmlx.config.tables import Client
+from fedmlx.layout import SHARED
+from fedmlx.learning import tensors
+from fedmlx.learning.local.learner import PERSONAL, Learner, Trained, Work
+from fedmlx.learning.tensors import Tensors
+
+_START, _PROGRESS, _NOTE = "ahead/", "progress/", "ahead"
+
+
+class _Note(msgspec.Struct):
+    """Of the steps ahead. It lies among the tensors, so that one file holds it all."""
+
+    round: int  # that they belong to
+    seed: int
+    settings: Client
+    steps: int
+    joins_lone_rows: bool  # which a new process might find out only after these steps
+    metrics: dict[str, float] = {}
+
+    def stored(self) -> Tensors:
+        return {_NOTE: mx.array(np.frombuffer(msgspec.msgpack.encode(self), np.uint8))}
+
+
+def _note(stored: Tensors) -> _Note:
+    return msgspec.msgpack.decode(np.asarray(stored[_NOTE]).tobytes(), type=_Note)
+
+
+def starting_point(learner: Learner, work: Work, received: Tensors, now: Tensors, steps: int) -> Tensors:
+    """What to keep in the client's state, after a round of `steps` that ended at the weights `now`."""
+    if not (ahead := int(work.settings.overlap * (work.settings.steps or steps) + 1e-9)):  # 0.29 * 100 is below 29
+        return {}
+    own = {name: now[name] for name in learner.layout.named("trained", "averaged")}
+    note = _Note(work.round + 1, work.seed + 1, work.settings, ahead, learner.trainer(work.settings).joins_lone_rows)
+    return tensors.prefixed(_START, tensors.without(SHARED, received) | own) | note.stored()
+
+
+def head_start(learner: Learner, work: Work) -> bytes | None:
+    """For `work.round`, if `work.state` is from the round before it."""
+    kept = tensors.load(work.state) if work.state else {}
+    if _NOTE not in kept or (note := _note(kept)).round != work.round:
+        return None
+    work = replace(work, seed=note.seed, settings=note.settings, steps=note.steps, ahead=True)
+    start, layout = tensors.under(_START, kept), learner.layout
+
+    def train() -> Trained:
+        learner.become(start, kept)
+        learner.trainer(note.settings).joins_lone_rows |= note.joins_lone_rows
+        return learner.train(work, work.context(start, kept), start, kept)
+
+    note.metrics, _, moments = learner.seeded(work.seed, train)
+    now = tensors.flatten(learner.model.parameters())
+    progress = {name: now[name] - start[name] for name in layout.named("trained", "averaged")}
+    personal = tensors.prefixed(PERSONAL, {name: now[name] for name in layout.named("personal")})
+    return tensors.to_bytes(tensors.prefixed(_PROGRESS, progress) | personal | moments | note.stored())
+
+
+def finish(learner: Learner, work: Work, received: Tensors) -> Trained:
+    """Add the head start to the version that has come, and take the remaining steps with its optimizer."""
+    assert work.head_start is not None
+    note = _note(ahead := tensors.load(work.head_start))
+    moved = {name: received[name] + change for name, change in tensors.under(_PROGRESS, ahead).items()}
+    learner.become(received | moved, ahead)
+    order = work if work.settings.steps else replace(work, seed=note.seed)  # so that an epoch has each row once
+    rest = learner.train(work, order.context(received, {}), received, ahead, note.steps)
+    assert rest.steps is not None
+    share = note.steps / rest.steps
+    both = {name: share * early + (1 - share) * rest.metrics.get(name, early) for name, early in note.metrics.items()}
+    return rest._replace(metrics=rest.metrics | both)
