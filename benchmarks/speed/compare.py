@@ -84,7 +84,7 @@ def deployed(peers: str) -> dict[str, Measure]:
 
 
 def simulation(peers: str, batch: int) -> dict[str, Measure]:
-    pythons = {"pfl": peers} | dict.fromkeys(("fedmlx", "command", "defaults", "bare"), sys.executable)
+    pythons = {"pfl": peers} | dict.fromkeys(("fedmlx", "command", "defaults", "workers", "bare"), sys.executable)
     return {side: script(python, "simulations.py", side, batch, 12) for side, python in pythons.items()}
 
 

@@ -1,8 +1,8 @@
 """usage: simulations.py SIDE BATCH ROUNDS. The Fashion-MNIST setting, on random numbers of the same shape.
 
 100 clients hold 600 rows each, and 10 train in a round. The side `fedmlx` is `simulate()` with its step compiled,
-`defaults` leaves `client.compile` alone, and `command` is `fedmlx simulate` with its state folder. `bare` is the
-compiled steps and nothing else.
+`defaults` leaves `client.compile` alone, and `command` is `fedmlx simulate` with its state folder. `workers` is
+that command with `--workers 2`, and `bare` is the compiled steps and nothing else.
 """
 
 import asyncio
@@ -55,7 +55,7 @@ def with_fedmlx(batch: int, rounds: int, **client: bool) -> list[float]:
     return [row["finished"] for row in asyncio.run(fedmlx.simulate(task, SHARDS, config)).history]
 
 
-def with_command(batch: int, rounds: int) -> list[float]:
+def with_command(batch: int, rounds: int, flags: tuple[str, ...] = ()) -> list[float]:
     with ours.scratch() as place:
         for name, (x, y) in SHARDS.items():
             np.savez(place.folder / name, x=x, y=y)
@@ -65,7 +65,7 @@ def with_command(batch: int, rounds: int) -> list[float]:
             f'task = "simulations:task"\nrounds = {{total = {rounds}, max_clients = 10}}\n'
             f"client = {{batch_size = {batch}, compile = true}}\nsimulation.shards = {[f'{n}.npz' for n in SHARDS]}"
         )
-        if place.start(*ours.FEDMLX, "simulate", ".", "--state=state").wait():
+        if place.start(*ours.FEDMLX, "simulate", ".", "--state=state", *flags).wait():
             place.fail()
         return [row["finished"] for row in ours.history(place)]
 
@@ -114,5 +114,7 @@ def bare(batch: int, rounds: int) -> list[float]:
 
 if __name__ == "__main__":
     sides = {"fedmlx": partial(with_fedmlx, compile=True), "defaults": with_fedmlx, "command": with_command}
-    simulator = (sides | {"pfl": with_pfl, "bare": bare})[sys.argv[1]]
+    simulator = (sides | {"workers": partial(with_command, flags=("--workers=2",)), "pfl": with_pfl, "bare": bare})[
+        sys.argv[1]
+    ]
     print("\n" + json.dumps([steady(simulator(int(sys.argv[2]), int(sys.argv[3])))]))

@@ -162,9 +162,14 @@ class Conversation:
         if self._session.welcome is not None or message is self._session.hello:
             self._link.publish(self._session.topics.coordinator, self._session.pack(message))
 
+    @property
+    def _first_retry(self) -> float:
+        """In a crowd an answer waits behind everyone else's, and each repeat would make that wait longer."""
+        return _FIRST_RETRY * self.orders.slack
+
     def speak(self) -> None:
         """Say how things stand now, and again soon in case that is lost."""
-        self._pause = _FIRST_RETRY
+        self._pause = self._first_retry
         self._beat()
 
     def offer(self) -> None:
@@ -173,8 +178,8 @@ class Conversation:
             self.speak()
             return
         self._send_offers(welcome)
-        self._pause = _FIRST_RETRY
-        self._beat_at = min(self._beat_at, self._clock() + _FIRST_RETRY * self.orders.slack)
+        self._pause = self._first_retry
+        self._beat_at = min(self._beat_at, self._clock() + self._pause * self.orders.slack)
         self._rescheduled.set()
 
     def _send_offers(self, welcome: Welcome) -> None:

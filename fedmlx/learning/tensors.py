@@ -6,7 +6,6 @@ import os
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from copy import copy
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeAlias, cast
@@ -22,6 +21,7 @@ from fedmlx.files import Buffer
 
 Tensors: TypeAlias = dict[str, mx.array]
 
+_BRANCHES = (dict, list, tuple)
 _OWNERS = {
     "state/": "context.state",
     "extras/": "context.extras",
@@ -32,7 +32,7 @@ _OWNERS = {
 
 def flatten(tree: Any) -> Tensors:
     """Each array as it is now: MLX's `+=` changes an array in place, but not a copy, which shares its memory."""
-    return {name: copy(value) for name, value in leaves(tree) if isinstance(value, mx.array)}
+    return {name: value.__copy__() for name, value in leaves(tree) if isinstance(value, mx.array)}
 
 
 def leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[tuple[str, Any]]:
@@ -65,10 +65,10 @@ def _fill(container: Any, tree: Any) -> None:
 def overwrite(tree: Any, tensors: Mapping[str, mx.array], prefix: str = "") -> None:
     """Put `tensors` into a tree's own containers, which are what a compiled function has captured."""
     for key, value in list(tree.items() if isinstance(tree, dict) else enumerate(tree)):
-        if isinstance(value, dict | list | tuple):
+        if isinstance(value, _BRANCHES):
             overwrite(value, tensors, f"{prefix}{key}.")
-        elif f"{prefix}{key}" in tensors:
-            tree[key] = copy(tensors[f"{prefix}{key}"])
+        elif (new := tensors.get(f"{prefix}{key}")) is not None:
+            tree[key] = new.__copy__()
 
 
 def under(prefix: str, tensors: Mapping[str, mx.array]) -> Tensors:
@@ -163,10 +163,11 @@ def data(arrays: Iterable[mx.array]) -> Iterator[Buffer]:
     for array in arrays:
         view = memoryview(cast(Any, array))
         content = view if view.c_contiguous else view.tobytes()
-        if small and size + view.nbytes > 2 * _SMALL:
+        large = view.nbytes > _SMALL // 2
+        if small and (large or size > 2 * _SMALL):
             yield b"".join(small)
             small, size = [], 0
-        if view.nbytes > 2 * _SMALL:
+        if large:
             yield np.frombuffer(content, np.uint8).data
         else:
             small.append(content)

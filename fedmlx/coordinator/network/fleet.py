@@ -25,7 +25,7 @@ from fedmlx.protocol.messages import Assignment, Heartbeat, Orders, Release, Ver
 from fedmlx.text import printable
 
 _GATHERING = 10.0  # seconds
-_UNHURRIED = 0.1  # seconds for which "held" waits, in case the final verdict can take its place
+_UNHURRIED = 0.002  # seconds for each client that "held" waits, in case the final verdict can take its place
 
 
 @dataclass
@@ -123,7 +123,7 @@ class Fleet:
             self._untold.add(name)
             return
         if not self._unhurried:
-            asyncio.get_running_loop().call_later(_UNHURRIED, self._tell_unhurried)
+            asyncio.get_running_loop().call_later(_UNHURRIED * max(50, len(self.clients)), self._tell_unhurried)
         self._unhurried.add(name)
 
     def _tell_unhurried(self) -> None:

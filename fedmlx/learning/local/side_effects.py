@@ -114,6 +114,7 @@ class Snapshot:
         self._pending.extend((name, value, False) for name, value in found.items())
 
 
+@functools.cache
 def _is_source(module: str) -> bool:
     return any(f"{module}.".startswith(f"{source}.") for source in _MODULES)
 
