@@ -159,6 +159,11 @@ def setting(config: Config, key: str) -> Any:
     return attrgetter(key)(config)
 
 
+def out_of_use(config: Config) -> tuple[str, ...]:
+    """The settable keys that mean nothing in this run."""
+    return ("client.epochs", "client.steps") if config.client.seconds else ("client.seconds",)
+
+
 def changed(config: Config, settings: Mapping[str, Any]) -> Config:
     """`config` with these keys set, which must be among those that can change while a run goes on."""
     for key, value in settings.items():
@@ -166,7 +171,7 @@ def changed(config: Config, settings: Mapping[str, Any]) -> Config:
             raise FedmlxError(
                 f"{key} cannot be set during a run; {suggest(key, SETTABLE)}. For any other, edit {FILE} and restart"
             )
-        if key in (("client.epochs", "client.steps") if config.client.seconds else ("client.seconds",)):
+        if key in out_of_use(config):
             raise FedmlxError(
                 f"{key} cannot be set in a run {'with' if config.client.seconds else 'without'} client.seconds; "
                 f"to change between steps and seconds, edit {FILE} and restart"

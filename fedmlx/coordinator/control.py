@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
 from fedmlx.config import Config
-from fedmlx.config.parsing import changed, setting
+from fedmlx.config.parsing import changed, out_of_use, setting
 from fedmlx.coordinator import log
 from fedmlx.coordinator.storage import logs, stored_settings
 from fedmlx.coordinator.storage.store import Store, Transaction
@@ -44,6 +44,7 @@ class Control:
         """Of `fedmlx set` and the configuration, the one that was changed last holds."""
         self.halt, stored = await db.get("halt"), await db.get("set") or {}
         self._set = {key: (new, old) for key, (new, old) in stored.items() if old == setting(self._given, key)}
+        self._set = {key: values for key, values in self._set.items() if key not in out_of_use(self._given)}
         try:
             self.config = self.chosen
         except FedmlxError as error:

@@ -23,6 +23,7 @@ from fedmlx.coordinator.storage import assignments, chain, checkpoints, versions
 from fedmlx.coordinator.storage.store import Store, Transaction
 from fedmlx.coordinator.storage.stored_settings import StoredSettings
 from fedmlx.coordinator.user_code import Failed, UserCode
+from fedmlx.errors import FedmlxError, listing
 from fedmlx.learning.runtime.thread import compute
 from fedmlx.learning.server.global_model import Checkpoint, GlobalModel
 
@@ -85,6 +86,13 @@ class Run:
         config, timed = self.config, self.config.client.seconds is not None
         if self.model.task.train:
             check_own_train(config.client)
+        averaged = self.model.layout.named("averaged")
+        if timed and averaged and (config.privacy or config.aggregation).clip_norm:
+            raise FedmlxError(
+                "client.seconds does not go with a clip_norm in a model that has averaged tensors, since a whole "
+                f"round's change to {listing(averaged, 2)} would use up a norm that is meant for one step's. Leave one "
+                "of the two settings out, or name those tensors in model.personal"
+            )
         if timed and config.privacy and not config.privacy.steps:
             log.warning("each round moves the model by only one step; set privacy.steps to the steps that you expect")
         # An update of one step's change and an update of a whole round's must never be in one mean.

@@ -138,7 +138,8 @@ def _cut(part: Any, total: int, span: slice) -> Any:
     if isinstance(part, Mapping):
         return {key: _cut(value, total, span) for key, value in part.items()}
     if isinstance(part, tuple | list):
-        return getattr(part, "_make", type(part))(_cut(value, total, span) for value in part)
+        parts = [_cut(value, total, span) for value in part]
+        return type(part)(parts) if type(part) in (tuple, list) else type(part)(*parts)  # as a named tuple is made
     if is_dataclass(part) and hasattr(part, "__dict__"):
         vars(part := copy(part)).update(_cut(vars(part), total, span))
     return part

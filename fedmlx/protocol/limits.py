@@ -13,7 +13,7 @@ MAX_STATISTICS = 16 * 2**20  # bytes
 WANT = 32  # chunks in one request
 PEER_WINDOW = 128  # chunks in flight to or from one peer, however fast its line
 FLEET_WINDOW = 512  # and in all, which stays below a broker's queue of 1,000
-MAX_PUSHED = 16 * 2**20  # bytes of updates that come unasked in a round
+MAX_PUSHED = 8 * 2**20  # bytes of updates that come unasked in a round
 MISSED_HEARTBEATS = 6  # before a peer counts as gone
 
 

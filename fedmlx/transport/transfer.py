@@ -113,7 +113,7 @@ class Receiver:
     def __init__(self, send: Callable[[str, Want | Probe], None], echoes: Callable[[str], bool]) -> None:
         self.requests, self._send = Requests(echoes), send
         self._fetches: dict[bytes | None, _Fetch] = {}
-        self._early = EarlyChunks()
+        self.early = EarlyChunks()
         self._ticking = False
         self._clock = asyncio.get_running_loop().time
 
@@ -140,7 +140,7 @@ class Receiver:
         arrivals = defaultdict(list)
         for packet in packets:
             if not (fetch := self._fetches.get(chunk_address(packet))):
-                self._early.keep(packet)
+                self.early.keep(packet, self._clock())
             elif (number := fetch.assembly.accept(packet, fetch.write)) is not None:
                 arrivals[fetch].append(number)
         for fetch, numbers in arrivals.items():
@@ -175,7 +175,7 @@ class Receiver:
             files.write_at(path, 0, b"", create=True)
             self._fetches[request.blob] = fetch = _Fetch(request, Assembly(manifest, on_disk), path, advanced)
             try:
-                for packet in self._early.take(request.blob):
+                for packet in self.early.take(request.blob):
                     fetch.assembly.accept(packet, fetch.write)
                 if fetch.assembly.position:
                     advanced(fetch.assembly.position)

@@ -95,6 +95,12 @@ def test_a_mean_over_some_of_the_terms_is_right_with_a_loss_count_and_warned_of_
     assert caplog.text.count("not a mean over rows. If it is one over tokens, give a loss_count") == 1
 
 
+@pytest.mark.parametrize("most", [1, 4])
+def test_a_summed_loss_is_warned_of_at_any_cap(tmp_path, caplog, most):
+    capped(tmp_path, Task(linear.model, lambda model, x, y: len(x) * linear.loss(model, x, y) / 100), DATA, most)
+    assert caplog.text.count("not a mean over rows") == 1
+
+
 def test_batch_norm_trains_on_pieces_of_two_rows_or_more_and_is_warned_of(tmp_path, caplog):
     result = capped(tmp_path, Task(lambda: nn.Sequential(nn.BatchNorm(3), nn.Linear(3, 1)), linear.loss), DATA, 1)
     assert len(result.history) == 2 and caplog.text.count("BatchNorm then normalises each piece") == 1

@@ -4,12 +4,14 @@ import asyncio
 import itertools
 from types import SimpleNamespace
 
+import mlx.nn as nn
 import numpy as np
 import pytest
 
 from fedmlx import FedmlxError, Task, simulate
 from fedmlx.config import parse
 from fedmlx.config.parsing import changed
+from fedmlx.coordinator import control
 from fedmlx.learning.local import trainer
 from fedmlx.privacy import noise
 from fedmlx.privacy.local import LocalPrivacy
@@ -141,6 +143,26 @@ async def test_a_restart_that_turns_it_off_drops_the_updates_of_one_step_that_ar
 async def test_a_tasks_own_train_is_refused_by_name(client):
     with pytest.raises(FedmlxError, match=f"client.{next(iter(client))} does not go with a task's own train"):
         await simulate(Task(linear.model, train=lambda *_: None), linear.SHARDS, linear.config(client=client))
+
+
+@pytest.mark.parametrize(
+    "clipping",
+    [{"aggregation": {"clip_norm": 1}}, {"privacy": {"clip_norm": 1, "denominator": 3, "noise_multiplier": 1}}],
+)
+async def test_clipping_is_refused_where_a_rounds_statistics_would_crowd_out_a_steps_change(clipping):
+    task = Task(lambda: nn.Sequential(nn.BatchNorm(3), nn.Linear(3, 1)), linear.loss)
+    with pytest.raises(FedmlxError, match=r"client.seconds does not go with a clip_norm .*running_mean"):
+        await simulate(task, linear.SHARDS, linear.config(client={"seconds": 1}, **clipping))
+
+
+@virtual
+async def test_turning_it_on_keeps_whatever_else_was_set(tmp_path):
+    async with rig(tmp_path) as fleet:
+        async with fleet.coordinator(linear.config(1)):
+            await control.request(fleet.run.store, "set", {"client.steps": 5, "client.learning_rate": 0.001})
+            await asyncio.sleep(3)
+        async with fleet.coordinator(linear.config(1, client={"seconds": 1})):
+            assert (fleet.run.config.client.learning_rate, fleet.run.config.client.steps) == (0.001, None)
 
 
 def test_set_changes_the_seconds_but_not_between_seconds_and_steps():

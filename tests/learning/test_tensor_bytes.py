@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 import safetensors
 
+from fedmlx import FedmlxError
 from fedmlx.layout import Layout, Tensor
 from fedmlx.learning import tensors
 from fedmlx.learning.local import changes
+from fedmlx.learning.local.learner import kept_tensors
 
 DTYPES = "bool_ int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 complex64"
 
@@ -54,3 +56,9 @@ def test_an_update_is_each_trained_tensors_change_whatever_the_sizes_and_dtypes(
     )
     found = {name: (each["shape"], bytes(each["data"])) for name, each in safetensors.deserialize(bytes(sent))}
     assert not lost and found == {name: (list(value.shape), value.tobytes()) for name, value in expected.items()}
+
+
+@pytest.mark.parametrize("keep", [3, 20, -1])
+def test_a_clients_state_that_is_cut_short_is_named(keep):
+    with pytest.raises(FedmlxError, match=r"state\.safetensors in this client's home is damaged"):
+        kept_tensors(tensors.to_bytes(assorted(4))[:keep])

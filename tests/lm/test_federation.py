@@ -1,7 +1,10 @@
 """Whole runs, with mlx-lm as the judge of what comes out."""
 
 import json
+import os
+import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,7 +26,7 @@ from tests.client.test_batch_size import assert_as_uncapped, capped
 from tests.lm import tiny
 from tests.support.processes import eventually, free_port, lacking
 
-REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL, SECOND = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 UNCOMPILED = "client.compile=false"  # compiling a whole model takes a CPU longer than these tests do
 TOKENS = [[3, 5, 6, 7, 1, 4]]
 
@@ -224,19 +227,34 @@ def test_processes_over_a_broker_report_progress_and_keep_the_exported_adapter(p
     assert answers(base, elsewhere / "kept-b") == answers(base, tmp_path / "adapters") != answers(base)
 
 
-async def test_one_short_round_of_the_template_teaches_the_real_model(tmp_path):
+def pretrained(folder):
+    """The template's own model or, from a hub that lacks that, GPT-2 with a chat template."""
+    files = ["*.json", "*.txt", "model*.safetensors"]
+    with suppress(Exception):
+        snapshot_download(REAL, allow_patterns=files)
+        return REAL
     try:
-        snapshot_download(REAL, allow_patterns=["*.json", "*.txt", "model*.safetensors"])
+        shutil.copytree(snapshot_download(SECOND, allow_patterns=files), folder, copy_function=os.symlink)
     except Exception:
-        lacking(f"a download of {REAL}")
+        lacking(f"a download of {REAL} or {SECOND}")
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    return str(folder)
+
+
+async def test_one_short_round_of_the_template_teaches_the_real_model(tmp_path, tmp_path_factory):
+    real = pretrained(tmp_path_factory.mktemp("models") / "second")
     init(tmp_path, template="lora")
     short = "rounds.total=1", "client.steps=1", "evaluation.validation=0", UNCOMPILED
     short += 'simulation.shards=["data/a", "data/b"]', "rounds.start_with=2"
-    run = config.load(tmp_path, short)
+    assert config.load(tmp_path, short).options["model"] == REAL
+    run = config.load(tmp_path, (*short, f"options.model={real}"))
     task = lm.task(run.options)
     result = await fedmlx.simulate(task, config=run)
     task.export(result.model, tmp_path)
-    model, _ = mlx_lm.load(REAL, adapter_path=str(tmp_path))
+    model, _ = mlx_lm.load(real, adapter_path=str(tmp_path))
     model.set_dtype(mx.float32)
     tokens, counted = map(mx.array, next(task.batches(task.load(tmp_path / "data/a"), 4, np.random.default_rng(0))))
     assert task.loss(model, tokens, counted) < task.loss(task.model(), tokens, counted) - 0.1

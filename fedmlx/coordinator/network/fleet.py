@@ -87,7 +87,7 @@ class Fleet:
         names, first, followers = [name for name, _ in assignments], assignments[0][1], self._followers()
         self.downloads.broadcast(first.model.version, {*names, *followers})
         at_work = len(names) + sum(client.assignment is not None for client in self.clients.values())
-        (pushing := self.downloads.pushing).assign(names, at_work, self.uploads.room)
+        (pushing := self.downloads.pushing).assign(names, first.job, at_work, self.uploads.room)
         for name, assignment in assignments:
             broadcast, self.clients[name].assigned_at = self.downloads.listens(name, first.model), self._clock()
             self.restore(name, replace(assignment, broadcast=broadcast, channel=pushing.channel))
@@ -114,10 +114,11 @@ class Fleet:
             self.gateway.refusals.note(name, cause)
 
     def decide(self, name: str, token: str, verdict: Verdict) -> None:
-        client = self.clients[name]
-        if verdict.outcome == "held" and abilities.PUSHING in self.gateway.by_name[name].can:
+        client, pushes = self.clients[name], abilities.PUSHING in self.gateway.by_name[name].can
+        if verdict.outcome == "held" and pushes and (work := client.assignment):
             update = self.uploads[token]
-            self.downloads.pushing.delivered(name, update.size, self._clock() - client.assigned_at - update.seconds)
+            travel = self._clock() - client.assigned_at - update.seconds
+            self.downloads.pushing.delivered(name, work.job, update.size, travel)
         self.remember(name, token, verdict)
         if verdict.outcome != "held":
             self._untold.add(name)

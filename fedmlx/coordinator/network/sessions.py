@@ -192,7 +192,8 @@ class Sessions:
     def give_up_on_the_silent(self) -> None:
         """And on stalled transfers. Nobody is to blame for a wait on the coordinator's own line."""
         now, up, down = self._clock(), self._uploads.receiver.requests.window, self._downloads.scheduler.window
-        self._nudge(self._presence.check(now - min(max(up.delay, down.delay), STALLED), self._vanished))
+        delay = max(up.delay, down.delay, self._uploads.receiver.early.delay(now))
+        self._nudge(self._presence.check(now - min(delay, STALLED), self._vanished))
         self._progress.moved(up.waiting_peers() + down.waiting_peers(), now)
         self._progress.check(now)
 

@@ -68,7 +68,9 @@ class Uploads:
             return
         if earlier and earlier.task:  # the agent has restarted, and offers it under a new key
             earlier.task.cancel()
-        upload = self._add(client, assignment, update, signed, now)
+        began = self.receiver.early.began.get(update.blob.id) if update.blob else None
+        ahead = 0.0 if began is None else asyncio.get_running_loop().time() - began  # as pushed chunks are
+        upload = self._add(client, assignment, update, signed, now - ahead)
         upload.task = self.tasks.spawn(self._take(upload, assignment.job, moved))
 
     def hand_in(self, client: str, assignment: Assignment, signed: Signed, now: float, tensors: Path | Buffer) -> None:

@@ -83,6 +83,16 @@ class Trained(NamedTuple):
     moments: Tensors  # what is to be kept of the optimizer
 
 
+def kept_tensors(state: bytes | None) -> Tensors:
+    try:
+        return tensors.load(state) if state else {}
+    except (TypeError, ValueError, KeyError, msgspec.DecodeError):
+        raise FedmlxError(
+            "state.safetensors in this client's home is damaged. Restore it from a backup, or delete it to start the "
+            "client's personal layers and state afresh"
+        ) from None
+
+
 class Learner:
     """Nothing carries over between assignments but through `Work.state`, so simulated clients can share one."""
 
@@ -123,7 +133,7 @@ class Learner:
         received = (
             {name: copy(weights[name]) for name in weights} if isinstance(weights, dict) else tensors.load(weights)
         )
-        kept = tensors.load(state) if state else {}
+        kept = kept_tensors(state)
         self.become(received, kept)
         return received, kept
 
@@ -165,7 +175,7 @@ class Learner:
         self.restore(work.weights, work.state)
         try:
             first = next(datasets.batches(self.task, work.data, work.settings.batch_size, np.random.default_rng(0)))
-            piece, _ = datasets.pieces(self.task, first, most)[-1]
+            piece, _ = datasets.pieces(self.task, first, max(most, 2))[-1]  # one row alone would show nothing
             task = replace(self.task, batches=lambda *_: [piece], metrics=None, evaluate=None)
             whole, by_rows = (evaluation.evaluate(task, self.model, work.data, 0, rows_at_once=n) for n in (None, 1))
         except Exception:  # a true fault comes up again in training

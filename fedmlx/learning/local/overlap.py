@@ -13,7 +13,7 @@ import numpy as np
 from fedmlx.config.tables import Client
 from fedmlx.layout import SHARED
 from fedmlx.learning import tensors
-from fedmlx.learning.local.learner import PERSONAL, Learner, Trained, Work
+from fedmlx.learning.local.learner import PERSONAL, Learner, Trained, Work, kept_tensors
 from fedmlx.learning.tensors import Tensors
 
 _START, _PROGRESS, _NOTE = "ahead/", "progress/", "ahead"
@@ -48,7 +48,7 @@ def starting_point(learner: Learner, work: Work, received: Tensors, now: Tensors
 
 def head_start(learner: Learner, work: Work) -> bytes | None:
     """For `work.round`, if `work.state` is from the round before it."""
-    kept = tensors.load(work.state) if work.state else {}
+    kept = kept_tensors(work.state)
     if _NOTE not in kept or (note := _note(kept)).round != work.round:
         return None
     work = replace(work, seed=note.seed, settings=note.settings, steps=note.steps, ahead=True)

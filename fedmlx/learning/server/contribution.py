@@ -1,8 +1,9 @@
 """The one value that carries a client's work from the coordinator's check to the server's step."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
-from fedmlx.learning.server.tensor_file import Source
+from fedmlx.files import Buffer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +18,7 @@ class Contribution:
     examples: int | float | None  # None if it is withheld
     metrics: dict[str, float]
     validation: dict[str, float]
-    tensors: Source  # in safetensors form; empty if it has none
+    tensors: Path | Buffer  # in safetensors form; empty if it has none
     size: int  # of those, in bytes
     signed: bytes  # the message, for the audit
     offered: float  # when that came

@@ -14,9 +14,10 @@ import msgspec
 import numpy as np
 from safetensors import SafetensorError, deserialize, safe_open
 
+from fedmlx.files import Buffer
 from fedmlx.layout import Shape
 
-Source: TypeAlias = Path | bytes | memoryview | np.ndarray  # a file, or its content in any buffer of bytes
+Source: TypeAlias = Path | Buffer  # a file, or its content
 
 _DTYPES = {f"{dtype.kind.upper()}{8 * dtype.itemsize}": dtype for dtype in map(np.dtype, "efdbhiqBHIQ")}  # as "F32"
 _LONGEST_HEADER = 10**8  # that the format allows

@@ -3,6 +3,7 @@
 That saves a round two round trips, and half of its signed messages. Whatever is lost of it is asked for as usual.
 """
 
+import math
 import os
 from collections.abc import Collection
 
@@ -10,6 +11,7 @@ from fedmlx.protocol.blobs import Manifest, chunk_address
 from fedmlx.protocol.flow.congestion import HORIZON
 from fedmlx.protocol.limits import MAX_PUSHED, PEER_WINDOW
 
+_LULL = 10.0  # seconds
 _PACKET_COST = 1024  # so that a flood of tiny packets is bounded too
 
 
@@ -24,24 +26,24 @@ class Pushing:
     def __init__(self) -> None:
         self.channel: bytes | None = None
         self._listeners: set[str] = set()
-        self._quick: dict[str, int] = {}  # the size of each one's last update
+        self._quick: dict[str, tuple[str, int]] = {}  # the job and the size of each one's last update
 
-    def delivered(self, client: str, size: int, travel: float) -> None:
+    def delivered(self, client: str, job: str, size: int, travel: float) -> None:
         """`travel` is the seconds from its assignment to its update's last chunk, without those of its work."""
         if travel < HORIZON:
-            self._quick[client] = size
+            self._quick[client] = (job, size)
 
     def reaches(self, clients: Collection[str], blob: Manifest) -> bool:
         """Whether to push a blob that these clients need, which has to be all who listen and no others."""
         return small(blob) and bool(clients) and set(clients) == self._listeners <= self._quick.keys()
 
-    def assign(self, clients: Collection[str], at_work: int, room: float) -> None:
+    def assign(self, clients: Collection[str], job: str, at_work: int, room: float) -> None:
         """Set the `channel` for these clients' new assignments, or none. The line has `room` for all that are at work.
 
-        Each has to prove quick anew, so one slow round puts an end to it.
+        Each has to have been quick at the same job just before, so one slow round puts an end to it.
         """
-        sizes = [self._quick.pop(client, None) for client in clients]
-        if None in sizes or at_work * max(filter(None, sizes), default=0) > min(room, MAX_PUSHED):
+        last = [self._quick.pop(client, ("", 0)) for client in clients]
+        if any(was != job or at_work * size > min(room, MAX_PUSHED) for was, size in last):
             self.channel, self._listeners = None, set()
         elif self._listeners != set(clients):
             self.channel, self._listeners = os.urandom(16), set(clients)
@@ -53,14 +55,23 @@ class EarlyChunks:
     def __init__(self) -> None:
         self._blobs: dict[bytes | None, list[bytes]] = {}
         self._bytes = 0
+        self.began: dict[bytes | None, float] = {}  # when each blob's first chunk came
+        self._first = self._last = -math.inf  # when chunks came, since the last lull
 
-    def keep(self, packet: bytes) -> None:
-        self._blobs.setdefault(chunk_address(packet), []).append(packet)
+    def delay(self, now: float) -> float:
+        """How long a message may have been waiting behind pushed chunks, on a line that has become slow."""
+        return now - self._first if now < self._last + _LULL else 0.0
+
+    def keep(self, packet: bytes, now: float) -> None:
+        self._blobs.setdefault(blob := chunk_address(packet), []).append(packet)
+        self.began.setdefault(blob, now)
+        self._first, self._last = now - self.delay(now), now
         self._bytes += len(packet) + _PACKET_COST
         while self._bytes > 1.25 * MAX_PUSHED:
             self.take(next(iter(self._blobs)))
 
     def take(self, blob: bytes | None) -> list[bytes]:
         packets = self._blobs.pop(blob, [])
+        self.began.pop(blob, None)
         self._bytes -= sum(len(packet) + _PACKET_COST for packet in packets)
         return packets

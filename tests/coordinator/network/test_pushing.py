@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections import Counter
+from dataclasses import replace
 
 from fedmlx.protocol import packets
 from fedmlx.protocol.flow.pushing import EarlyChunks
@@ -61,6 +62,31 @@ async def test_one_slow_round_puts_an_end_to_it(tmp_path):
 
 
 @virtual
+async def test_when_the_shared_line_becomes_slow_nobody_is_given_up_on_behind_the_pushed_updates(tmp_path):
+    async with rig(tmp_path, task=TASK) as fleet:
+        inward, outward = line(0.02)
+        async with fleet.coordinator(config(1, 5, start_with=5), link=fleet.broker.link(inward, outward)):
+            for name in "abcde":
+                await fleet.agent(name, range(3), seconds=5)
+            await after(fleet, 3)
+            assert fleet.daemon.fleet.clients["e"].assignment.channel
+            inward[0]._rate = SIZE / 14  # so that the last one's messages wait for 70 s
+            await fleet.running
+            assert await fleet.cohorts() == ["abcde"] * 5
+
+
+@virtual
+async def test_quick_statistics_say_nothing_of_how_updates_will_travel(tmp_path):
+    task = replace(TASK, statistics=lambda data: {"rows": 1}, prepare=lambda *_: None)
+    async with rig(tmp_path, config(2), task) as fleet:
+        for name in "ab":
+            await fleet.agent(name, range(3), seconds=5)
+        clients = fleet.daemon.fleet.clients
+        await until(lambda: clients["a"].assignment and clients["a"].assignment.job == "train")
+        assert clients["a"].assignment.channel is None
+
+
+@virtual
 async def test_only_the_pushed_chunks_that_were_lost_are_asked_for(tmp_path):
     async with rig(tmp_path, config(2, 5), TASK) as fleet:
         for name in "ab":
@@ -109,6 +135,6 @@ async def test_a_client_that_cannot_push_is_not_told_to(tmp_path):
 def test_a_flood_of_chunks_that_nobody_will_claim_is_bounded_and_gives_way():
     early, blobs = EarlyChunks(), [os.urandom(16) for _ in range(40)]
     for blob in [*blobs, *[blobs[0]] * 40, blobs[1]]:
-        early.keep(bytes(2) + blob + bytes(2**20))
+        early.keep(bytes(2) + blob + bytes(2**20), now=0)
     assert len(early.take(blobs[1])) == 1
     assert sum(len(packet) for blob in blobs for packet in early.take(blob)) <= 1.25 * MAX_PUSHED
