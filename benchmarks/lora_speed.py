@@ -27,7 +27,7 @@ from mlx_lm.tuner.callbacks import TrainingCallback
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from fedmlx import blas, config, jobs, lm
-from fedmlx.learning import tensors
+from fedmlx.learning import tensor_bytes, tensors
 from fedmlx.learning.local.learner import Learner, Work
 
 ON_CPU = mx.default_device().type == mx.cpu
@@ -48,7 +48,7 @@ def main(arguments: argparse.Namespace, folder: Path) -> None:
 
     task = lm.task({"model": arguments.model, "layers": 8, **LORA})
     learner, numbers = Learner(task, 0, ()), count(1)
-    (folder / "weights").write_bytes(tensors.to_bytes(tensors.flatten(learner.model.parameters())))
+    (folder / "weights").write_bytes(tensor_bytes.to_bytes(tensors.flatten(learner.model.parameters())))
     client = {"optimizer": "adam", "learning_rate": 1e-5, "batch_size": arguments.batch_size, "steps": arguments.steps}
     client["compile"] = not arguments.no_compile
     given = {"settings": config.parse({"client": client}).client, "weights": folder / "weights", "state": None}

@@ -15,7 +15,7 @@ from fedmlx.coordinator.rounds.events import Refused
 from fedmlx.coordinator.run import Run
 from fedmlx.coordinator.storage import versions
 from fedmlx.coordinator.user_code import Failed
-from fedmlx.learning import tensors
+from fedmlx.learning import tensor_bytes
 from fedmlx.learning.runtime.executor import Hung
 from fedmlx.learning.runtime.thread import compute
 from fedmlx.learning.server import screening
@@ -81,7 +81,7 @@ class ServerOvershoot:
 
     def _stride(self, before: Path) -> tuple[float, float]:
         """How far the trained tensors have moved from those in a file, and the norm of those."""
-        old, squares = tensors.load(before), np.zeros(2)
+        old, squares = tensor_bytes.load(before), np.zeros(2)
         for name in self._run.model.layout.named("trained"):
             a, b = (
                 np.asarray(side[name].astype(mx.float32), np.float64) for side in (old, self._run.checkpoint.weights)

@@ -13,7 +13,7 @@ from fedmlx.coordinator.storage import assignments, chain, checkpoints, membersh
 from fedmlx.coordinator.storage.store import Transaction
 from fedmlx.coordinator.user_code import Failed
 from fedmlx.jobs.kind import JobKind
-from fedmlx.learning import model_differences, tensors
+from fedmlx.learning import model_differences, tensor_bytes
 from fedmlx.learning.pooling import pooled
 from fedmlx.learning.runtime.thread import compute
 from fedmlx.learning.server.contribution import Contribution
@@ -117,7 +117,7 @@ async def _release(run: Run, fleet: AnyFleet, digests: bytes | None) -> None:
     """Serve the new version and, if there is one, the difference that leads to it from the last."""
     head, weights, difference = run.head, run.checkpoint.weights, None
     if (parts := run.checkpoint.difference) is not None and head.kind == "train":
-        difference = await compute(lambda: (tensors.to_bytes(parts), model_differences.digest(weights)))
+        difference = await compute(lambda: (tensor_bytes.to_bytes(parts), model_differences.digest(weights)))
     path = run.store.folder.weights(head.checkpoint)
     await fleet.downloads.release(head.id, head.round, path, difference, run.config.server.compression, digests=digests)
 

@@ -9,7 +9,7 @@ from fedmlx.config import Config
 from fedmlx.config.checks import check_own_train
 from fedmlx.jobs.kind import JobKind
 from fedmlx.layout import Layout
-from fedmlx.learning import tensors
+from fedmlx.learning import tensor_bytes, tensors
 from fedmlx.learning.local import changes, overlap
 from fedmlx.learning.local.learner import PERSONAL, STATE, Learner, LocalResult, Work
 from fedmlx.learning.pooling import pooled
@@ -91,5 +91,5 @@ def _validate_and_train(
         owed=tensors.under(residual, kept),
     )
     state |= tensors.prefixed(residual, lost)
-    stored = tensors.to_bytes(state) if state or kept else None
+    stored = tensor_bytes.to_bytes(state) if state or kept else None
     return replace(validated, metrics=metrics, steps=steps, update=sent, state=stored)

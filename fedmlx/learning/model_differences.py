@@ -6,7 +6,7 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from fedmlx.learning import compression, tensors
+from fedmlx.learning import compression, tensor_bytes, tensors
 from fedmlx.learning.tensors import Tensors
 
 _CODED = "difference/"
@@ -27,7 +27,7 @@ def towards(setting: str, published: Tensors, masters: Tensors) -> tuple[Tensors
 
 def apply(setting: str, weights: Path, difference: Path) -> Tensors:
     """The next version. Besides its coded parts, a difference holds every tensor that is not trained, whole."""
-    old, content, code = tensors.load(weights), tensors.load(difference), compression.codec(setting)
+    old, content, code = tensor_bytes.load(weights), tensor_bytes.load(difference), compression.codec(setting)
     parts = tensors.under(_CODED, content)
 
     def change(name: str) -> np.ndarray:

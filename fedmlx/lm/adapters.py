@@ -12,7 +12,7 @@ from mlx_lm.tuner.trainer import grad_checkpoint
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from fedmlx.errors import FedmlxError, suggest
-from fedmlx.learning import tensors
+from fedmlx.learning import tensor_bytes, tensors
 from fedmlx.lm.base_model import Base
 from fedmlx.lm.options import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Options, adapter_config
 
@@ -82,5 +82,5 @@ def _checkpointed(kind: Any) -> Any:
 
 def export(model: nn.Module, folder: Path, options: Options) -> None:
     """The folder that mlx-lm takes as `--adapter-path`. A frozen A is part of it."""
-    (folder / ADAPTER_WEIGHTS).write_bytes(tensors.to_bytes(tensors.flatten(model.parameters())))
+    (folder / ADAPTER_WEIGHTS).write_bytes(tensor_bytes.to_bytes(tensors.flatten(model.parameters())))
     (folder / ADAPTER_CONFIG).write_text(json.dumps(adapter_config(options), indent=2) + "\n", encoding="utf-8")

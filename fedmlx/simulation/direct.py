@@ -23,7 +23,7 @@ from fedmlx.coordinator.run import Run
 from fedmlx.coordinator.storage import membership
 from fedmlx.coordinator.storage.store import Store
 from fedmlx.errors import FedmlxError
-from fedmlx.learning import tensors
+from fedmlx.learning import tensor_bytes, tensors
 from fedmlx.learning.runtime.thread import compute
 from fedmlx.privacy.local import LocalPrivacy
 from fedmlx.protocol import abilities, envelope
@@ -61,7 +61,7 @@ class DirectDownloads:
             start, blob = self.releases[max(self.releases)].blob.content, Source.of(difference[0], self._chunk_size)
             shorter = Difference(start, setting, blob.manifest, difference[1])
         self.releases[version] = Release(version, number, whole, shorter)
-        self.weights[version] = await compute(tensors.load, weights) if self._here else weights
+        self.weights[version] = await compute(tensor_bytes.load, weights) if self._here else weights
 
     def broadcast(self, release: Release, names: Sequence[str]) -> None:
         lacking = {self._kept.get(name) for name in names} - {content := release.blob.content}

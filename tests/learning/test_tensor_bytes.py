@@ -7,7 +7,7 @@ import safetensors
 
 from fedmlx import FedmlxError
 from fedmlx.layout import Layout, Tensor
-from fedmlx.learning import tensors
+from fedmlx.learning import tensor_bytes
 from fedmlx.learning.local import changes
 from fedmlx.learning.local.learner import kept_tensors
 
@@ -31,12 +31,14 @@ def same(found, expected):
 @pytest.mark.parametrize("large", [4, 30_000, 200_000])
 def test_what_is_written_mlx_reads_and_the_other_way_round(tmp_path, large):
     given, ours, theirs = assorted(large), tmp_path / "ours.safetensors", tmp_path / "theirs.safetensors"
-    ours.write_bytes(tensors.to_bytes(given))
+    ours.write_bytes(tensor_bytes.to_bytes(given))
     mx.save_safetensors(theirs, given)
     assert same(mx.load(str(ours)), given)
     assert dict(safetensors.deserialize(ours.read_bytes())) == dict(safetensors.deserialize(theirs.read_bytes()))
     for path in (ours, theirs):
-        assert all(same(tensors.load(each), given) for each in (path, path.read_bytes(), memoryview(path.read_bytes())))
+        assert all(
+            same(tensor_bytes.load(each), given) for each in (path, path.read_bytes(), memoryview(path.read_bytes()))
+        )
 
 
 @pytest.mark.parametrize("divisor", [1, 7])
@@ -61,4 +63,4 @@ def test_an_update_is_each_trained_tensors_change_whatever_the_sizes_and_dtypes(
 @pytest.mark.parametrize("keep", [3, 20, -1])
 def test_a_clients_state_that_is_cut_short_is_named(keep):
     with pytest.raises(FedmlxError, match=r"state\.safetensors in this client's home is damaged"):
-        kept_tensors(tensors.to_bytes(assorted(4))[:keep])
+        kept_tensors(tensor_bytes.to_bytes(assorted(4))[:keep])

@@ -9,7 +9,7 @@ from fedmlx.client.conversation import Conversation
 from fedmlx.client.home import Home
 from fedmlx.client.lanes import Step
 from fedmlx.client.outbox import Outbox, Reply, failure
-from fedmlx.learning import model_differences, tensors
+from fedmlx.learning import model_differences, tensor_bytes
 from fedmlx.learning.runtime.thread import compute_beside
 from fedmlx.protocol.messages import Assignment, Difference, Release
 from fedmlx.text import printable
@@ -60,4 +60,4 @@ class Transfers:
 def _next_version(home: Home, difference: Difference) -> bytes | None:
     """Its file, if the difference really leads to it."""
     result = model_differences.apply(difference.compression, home.model, home.difference)
-    return tensors.to_bytes(result) if model_differences.digest(result) == difference.digest else None
+    return tensor_bytes.to_bytes(result) if model_differences.digest(result) == difference.digest else None

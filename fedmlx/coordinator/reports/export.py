@@ -17,7 +17,7 @@ from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.coordinator.storage.store import Store, open_store, to_json
 from fedmlx.errors import FedmlxError, listing
 from fedmlx.layout import SHARED
-from fedmlx.learning import datasets, tensors
+from fedmlx.learning import datasets, tensor_bytes, tensors
 from fedmlx.learning.runtime.thread import compute
 from fedmlx.learning.server.global_model import GlobalModel
 from fedmlx.task import configured, lookup
@@ -48,7 +48,7 @@ async def write(
         return datasets.load(task, source)
 
     def save() -> None:
-        whole = model.holding(tensors.load(store.folder.weights(version.checkpoint)))
+        whole = model.holding(tensor_bytes.load(store.folder.weights(version.checkpoint)))
         export.write(task, whole, out, {"round": str(version.round), "metrics": to_json(version.metrics)}, sample)
 
     await compute(save)
@@ -72,7 +72,7 @@ def parameters(
     with ThreadPoolExecutor(1) as thread:  # the caller's thread may be running a loop, as a notebook's is
         version = thread.submit(asyncio.run, choose()).result()
     version.check(folder)
-    stored = tensors.load(folder.base) | tensors.load(folder.weights(version.checkpoint))
+    stored = tensor_bytes.load(folder.base) | tensor_bytes.load(folder.weights(version.checkpoint))
     found = tensors.without(SHARED, {name: stored[name] for name in sorted(stored)})
     wanted = list(found) if names is None else [names] if isinstance(names, str) else list(names)
     if unknown := [name for name in wanted if name not in found]:

@@ -16,7 +16,7 @@ from fedmlx.coordinator.storage.folder import StateFolder
 from fedmlx.coordinator.storage.store import Store, Transaction, to_json
 from fedmlx.errors import FedmlxError
 from fedmlx.layout import Layout
-from fedmlx.learning import tensors
+from fedmlx.learning import tensor_bytes
 from fedmlx.learning.runtime.thread import compute
 from fedmlx.learning.server.global_model import Checkpoint, GlobalModel
 
@@ -49,7 +49,7 @@ async def save(store: Store, checkpoint: Checkpoint, chunk_size: int) -> Saved:
 
 def _save(folder: StateFolder, number: int, checkpoint: Checkpoint, chunk_size: int) -> Saved:
     """Straight from the arrays' memory. The hashing, the writing and the waits for the disk all go on together."""
-    weights, training = (list(tensors.pieces(part)) for part in (checkpoint.weights, checkpoint.training))
+    weights, training = (list(tensor_bytes.pieces(part)) for part in (checkpoint.weights, checkpoint.training))
     paths = (folder.training(number), folder.weights(number))
     jobs = [
         _beside.submit(_write, folder, path, _create(path), part)
@@ -78,7 +78,7 @@ def _write(folder: StateFolder, path: Path, file: BinaryIO, pieces: list[bytes |
 async def load(folder: StateFolder, version: versions.Version) -> Checkpoint:
     await asyncio.to_thread(version.check, folder)
     paths = (folder.weights(version.checkpoint), folder.training(version.checkpoint))
-    return Checkpoint(*[await compute(tensors.load, path) for path in paths])
+    return Checkpoint(*[await compute(tensor_bytes.load, path) for path in paths])
 
 
 async def resume_model(store: Store, model: GlobalModel) -> None:

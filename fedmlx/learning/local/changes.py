@@ -9,7 +9,7 @@ import numpy as np
 from fedmlx.errors import FedmlxError, listing
 from fedmlx.files import Buffer
 from fedmlx.layout import EXTRAS, Layout
-from fedmlx.learning import tensors
+from fedmlx.learning import tensor_bytes, tensors
 from fedmlx.learning.compression import codec, compress
 from fedmlx.learning.tensors import Tensors
 
@@ -47,14 +47,14 @@ def outgoing(
     if compression != "none":
         # An altered update has no error feedback, which would smuggle earlier changes past its noise.
         update, lost = _compressed(layout, update, compression, {} if alter else owed)
-    return tensors.to_bytes(update), {} if alter else lost
+    return tensor_bytes.to_bytes(update), {} if alter else lost
 
 
 def _exact(layout: Layout, received: Tensors, now: Tensors, values: Tensors, divisor: float) -> Buffer:
     """Subtract straight into the file, and let go of each received tensor as the file grows."""
     trained, known = layout.named("trained"), layout.tensors
     listed = [(name, mx.float32, known[name].shape) for name in trained]
-    header = tensors.header((*listed, *((name, mx.float32, value.shape) for name, value in values.items())))
+    header = tensor_bytes.header((*listed, *((name, mx.float32, value.shape) for name, value in values.items())))
     mx.eval(new := [now[name] for name in trained], values)
     size = 4 * sum([value.size for value in (*new, *values.values())])
     file = np.empty(len(header) + size, np.uint8)
@@ -72,7 +72,7 @@ def _exact(layout: Layout, received: Tensors, now: Tensors, values: Tensors, div
 
 def _numbers(arrays: Iterable[mx.array]) -> Iterator[np.ndarray]:
     wide = (array if array.dtype == mx.float32 else array.astype(mx.float32) for array in arrays)
-    return (np.frombuffer(piece, np.float32) for piece in tensors.data(wide))
+    return (np.frombuffer(piece, np.float32) for piece in tensor_bytes.data(wide))
 
 
 def _altered(layout: Layout, update: Tensors, received: Tensors, alter: Alteration) -> Tensors:

@@ -17,7 +17,7 @@ from fedmlx.config.tables import Client
 from fedmlx.errors import FedmlxError, listing
 from fedmlx.files import Buffer
 from fedmlx.layout import SHARED, Job, Layout
-from fedmlx.learning import datasets, evaluation, schedules, tensor_roles, tensors
+from fedmlx.learning import datasets, evaluation, schedules, tensor_bytes, tensor_roles, tensors
 from fedmlx.learning.local import label_checks, label_hooks
 from fedmlx.learning.local.changes import Alteration
 from fedmlx.learning.local.side_effects import Snapshot
@@ -85,7 +85,7 @@ class Trained(NamedTuple):
 
 def kept_tensors(state: bytes | None) -> Tensors:
     try:
-        return tensors.load(state) if state else {}
+        return tensor_bytes.load(state) if state else {}
     except (TypeError, ValueError, KeyError, msgspec.DecodeError):
         raise FedmlxError(
             "state.safetensors in this client's home is damaged. Restore it from a backup, or delete it to start the "
@@ -125,13 +125,13 @@ class Learner:
         return sorted(differing.intersection(fetchable))
 
     def adopt(self, base: Path | bytes, theirs: Layout) -> None:
-        self.base |= tensors.load(base)
+        self.base |= tensor_bytes.load(base)
         self.layout = theirs
 
     def restore(self, weights: Path | bytes | Tensors, state: bytes | None) -> tuple[Tensors, Tensors]:
         """Make the model a published version with this client's own layers. Returns the content of both files."""
         received = (
-            {name: copy(weights[name]) for name in weights} if isinstance(weights, dict) else tensors.load(weights)
+            {name: copy(weights[name]) for name in weights} if isinstance(weights, dict) else tensor_bytes.load(weights)
         )
         kept = kept_tensors(state)
         self.become(received, kept)

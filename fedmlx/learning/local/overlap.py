@@ -12,7 +12,7 @@ import numpy as np
 
 from fedmlx.config.tables import Client
 from fedmlx.layout import SHARED
-from fedmlx.learning import tensors
+from fedmlx.learning import tensor_bytes, tensors
 from fedmlx.learning.local.learner import PERSONAL, Learner, Trained, Work, kept_tensors
 from fedmlx.learning.tensors import Tensors
 
@@ -63,13 +63,13 @@ def head_start(learner: Learner, work: Work) -> bytes | None:
     now = tensors.flatten(learner.model.parameters())
     progress = {name: now[name] - start[name] for name in layout.named("trained", "averaged")}
     personal = tensors.prefixed(PERSONAL, {name: now[name] for name in layout.named("personal")})
-    return tensors.to_bytes(tensors.prefixed(_PROGRESS, progress) | personal | moments | note.stored())
+    return tensor_bytes.to_bytes(tensors.prefixed(_PROGRESS, progress) | personal | moments | note.stored())
 
 
 def finish(learner: Learner, work: Work, received: Tensors) -> Trained:
     """Add the head start to the version that has come, and take the remaining steps with its optimizer."""
     assert work.head_start is not None
-    note = _note(ahead := tensors.load(work.head_start))
+    note = _note(ahead := tensor_bytes.load(work.head_start))
     moved = {name: received[name] + change for name, change in tensors.under(_PROGRESS, ahead).items()}
     learner.become(received | moved, ahead)
     order = work if work.settings.steps else replace(work, seed=note.seed)  # so that an epoch has each row once

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from fedmlx.config import Config
 from fedmlx.errors import FedmlxError, listing
 from fedmlx.layout import SHARED, Layout
-from fedmlx.learning import datasets, evaluation, tensor_roles, tensors
+from fedmlx.learning import datasets, evaluation, tensor_bytes, tensor_roles, tensors
 from fedmlx.learning.runtime import hardware
 from fedmlx.learning.server import initial_weights
 from fedmlx.learning.tensors import Tensors
@@ -69,14 +69,14 @@ class GlobalModel:
         weights = {name: parameters[name] for name in self.layout.named("trained", "averaged")}
         if broken := not_finite(weights):
             raise FedmlxError(f"the starting weights hold NaN or infinity, in {listing(broken)}")
-        return Checkpoint(weights, {}), tensors.to_bytes(base)
+        return Checkpoint(weights, {}), tensor_bytes.to_bytes(base)
 
     def resume(self, layout: Layout, base: Path) -> None:
         """Become the model of a stored run."""
         remedy = "Put the task back as it was, or start a new run with another --state"
         if wrong := self.layout.differences(layout, "in the stored run"):
             raise FedmlxError(f"the model has changed: {listing(wrong, separator='; ')}. {remedy}")
-        stored = tensors.load(base)
+        stored = tensor_bytes.load(base)
 
         def changed() -> list[str]:
             large = (name for name in layout.named("fixed") if name not in stored)
