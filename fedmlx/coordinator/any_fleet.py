@@ -2,47 +2,32 @@
 
 import asyncio
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any, Protocol
 
+from fedmlx.coordinator.network.client_notices import Notices
 from fedmlx.coordinator.network.refusal_log import Refusals
+from fedmlx.coordinator.network.releases import Releases
 from fedmlx.coordinator.network.transfer_progress import TransferProgress
 from fedmlx.coordinator.network.uploads import Uploads
-from fedmlx.coordinator.rounds.events import Close, Plan
+from fedmlx.coordinator.rounds.events import Plan
 from fedmlx.coordinator.storage.store import Store
-from fedmlx.protocol.messages import Assignment, Release, Verdict
-
-
-class AnyDownloads(Protocol):
-    releases: dict[int, Release]
-    model_bytes_sent: int
-
-    async def release(
-        self,
-        version: int,
-        number: int,
-        weights: Path,
-        difference: tuple[bytes, str] | None = None,
-        setting: str = "",
-        *,
-        digests: bytes | None = None,
-    ) -> None: ...
+from fedmlx.protocol.messages import Assignment, Verdict
 
 
 class AnyFleet(Protocol):
     uploads: Uploads
     progress: TransferProgress
     refusals: Refusals
+    notices: Notices
     requires: list[str]
     finished: bool
     stirred: asyncio.Event
 
     @property
-    def downloads(self) -> AnyDownloads: ...
+    def downloads(self) -> Releases: ...
     def assign(self, assignments: Sequence[tuple[str, Assignment]]) -> None: ...
     def restore(self, name: str, assignment: Assignment) -> None: ...
     def decide(self, name: str, token: str, verdict: Verdict) -> None: ...
-    def close(self, closing: Close) -> None: ...
     def announce(self, plan: Plan, in_use: Iterable[int]) -> None: ...
     async def shut_out_revoked(self, store: Store) -> None: ...
     def versions(self) -> dict[str, str | None]: ...

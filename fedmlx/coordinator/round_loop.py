@@ -138,7 +138,7 @@ class RoundLoop:
                 case Hold(assignment):
                     fleet.decide(assignment.client, assignment.token, Verdict("held"))
                 case Close():
-                    fleet.close(effect)
+                    _close(fleet, effect)
 
     def _configure(self) -> None:
         """Pass on whatever a command, a failure or the privacy budget has changed."""
@@ -182,6 +182,15 @@ async def resume_assignments(run: Run, fleet: AnyFleet, deadline: float) -> list
         resumed.append(assignment)
     files.sweep(folder.spool, {folder.update(assignment.token) for assignment in resumed})
     return resumed
+
+
+def _close(fleet: AnyFleet, closing: Close) -> None:
+    name, token, cause = closing.assignment.client, closing.assignment.token, closing.cause
+    fleet.uploads.discard(token)
+    fleet.notices.advise(name, closing.advice)
+    fleet.decide(name, token, Verdict(closing.outcome, cause.words, cause.coded))
+    if closing.outcome == "refused":
+        fleet.refusals.note(name, cause)
 
 
 def _message(run: Run, fleet: AnyFleet, assignment: OpenAssignment, settings: dict[str, Any]) -> Assignment:

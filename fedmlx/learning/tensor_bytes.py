@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from fedmlx.files import Buffer
+from fedmlx.learning.server.tensor_file import Entry, Header
 from fedmlx.learning.tensors import Tensors
 
 Listing: TypeAlias = tuple[tuple[str, mx.Dtype, tuple[int, ...]], ...]  # each tensor's name, dtype and shape
@@ -28,19 +29,13 @@ _CODES = {getattr(mx, name): code for code, name in _DTYPES.items()}
 _SMALL = 2**17  # bytes. Copying fewer costs less than a call into MLX or the system does.
 
 
-class _Entry(msgspec.Struct):
-    dtype: str = ""
-    shape: tuple[int, ...] = ()
-    data_offsets: tuple[int, int] = (0, 0)
-
-
 @lru_cache(8)
 def header(listing: Listing) -> bytes:
     """What comes before these tensors' data in a safetensors file. It is the same round after round."""
     entries: dict[str, object] = {"__metadata__": {"format": "mlx"}}
     end = 0
     for name, dtype, shape in listing:
-        entries[name] = _Entry(_CODES[dtype], shape, (end, end := end + dtype.size * math.prod(shape)))
+        entries[name] = Entry(_CODES[dtype], shape, (end, end := end + dtype.size * math.prod(shape)))
     text = msgspec.json.encode(entries)
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
@@ -79,9 +74,8 @@ def to_bytes(tensors: Mapping[str, mx.array]) -> bytes:
 
 @lru_cache(4)
 def _entries(text: bytes) -> list[tuple[str, tuple[int, ...], str, int]]:
-    found = msgspec.json.decode(text, type=dict[str, _Entry | None])
-    found.pop("__metadata__", None)
-    return [(name, e.shape, _DTYPES[e.dtype], 8 + len(text) + e.data_offsets[0]) for name, e in found.items() if e]
+    found = Header(text)
+    return [(name, shape, _DTYPES[found.dtypes[name]], found.spans[name].start) for name, shape in found.shapes.items()]
 
 
 def load(source: Path | Buffer) -> Tensors:

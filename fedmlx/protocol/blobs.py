@@ -95,9 +95,9 @@ class Source:
         self._cipher = AESGCM(self.manifest.key)
 
     @classmethod
-    def of(cls, content: bytes | memoryview, chunk_size: int) -> "Source":
+    def of(cls, content: bytes | memoryview, chunk_size: int, digests: bytes | None = None) -> "Source":
         view = memoryview(content)
-        return cls(lambda offset, length: view[offset : offset + length], len(content), chunk_size)
+        return cls(lambda offset, length: view[offset : offset + length], len(content), chunk_size, digests)
 
     def packet(self, number: int) -> bytes:
         size, position = self.manifest.chunk_size, number - len(self._lists)

@@ -2,6 +2,7 @@
 
 MAX_MESSAGE = 32 * 1024  # bytes in the body of a control message
 MAX_PACKET = 2 * 2**20  # bytes in anything that is worth a look
+PACKET_COST = 1024  # bytes that each waiting packet counts for beside its own, so that tiny ones are bounded too
 MAX_EXAMPLES = 10**9
 MAX_STEPS = 10**9
 STEPS_OVER_MEDIAN = 20  # the most that a client's steps count for, as a multiple of its round's median

@@ -16,9 +16,10 @@ from fedmlx.client.outbox import Reply
 from fedmlx.coordinator.network import downloads
 from fedmlx.coordinator.network.client_notices import Notices
 from fedmlx.coordinator.network.refusal_log import Refusals
+from fedmlx.coordinator.network.releases import Releases
 from fedmlx.coordinator.network.transfer_progress import TransferProgress
 from fedmlx.coordinator.network.uploads import Uploads
-from fedmlx.coordinator.rounds.events import Close, Event, Link, Online, Plan, Refused
+from fedmlx.coordinator.rounds.events import Event, Link, Online, Plan, Refused
 from fedmlx.coordinator.run import Run
 from fedmlx.coordinator.storage import membership
 from fedmlx.coordinator.storage.store import Store
@@ -28,39 +29,24 @@ from fedmlx.learning.runtime.thread import compute
 from fedmlx.privacy.local import LocalPrivacy
 from fedmlx.protocol import abilities, envelope
 from fedmlx.protocol.blobs import CHUNK_OVERHEAD, Manifest, Source
-from fedmlx.protocol.messages import Assignment, Difference, Failure, Release, Update, Verdict
+from fedmlx.protocol.messages import Assignment, Failure, Release, Update, Verdict
 from fedmlx.simulation.homes import Homes
 from fedmlx.simulation.training import SHARDS_IN_MEMORY, SimulatedTraining
-from fedmlx.transport.transfer import Receiver, file_source
+from fedmlx.transport.transfer import Receiver
 
 _IN_MEMORY = 2**28  # bytes of a round's updates. The rest go to the spool.
 
 
-class DirectDownloads:
+class DirectDownloads(Releases):
     """What the protocol would have sent is counted all the same. Clients that train `here` share one loaded model."""
 
     def __init__(self, chunk_size: int, keep_models: bool, here: bool) -> None:
-        self._chunk_size, self._keep_models, self._here = chunk_size, keep_models, here
-        self.releases: dict[int, Release] = {}
+        super().__init__(chunk_size)
+        self._keep_models, self._here = keep_models, here
         self.weights: dict[int, Path | tensors.Tensors] = {}
-        self.model_bytes_sent = 0
         self._kept: dict[str, str] = {}  # the content id of each client's model
 
-    async def release(
-        self,
-        version: int,
-        number: int,
-        weights: Path,
-        difference: tuple[bytes, str] | None = None,
-        setting: str = "",
-        *,
-        digests: bytes | None = None,
-    ) -> None:
-        whole, shorter = (await file_source(weights, self._chunk_size, digests)).manifest, None
-        if difference:
-            start, blob = self.releases[max(self.releases)].blob.content, Source.of(difference[0], self._chunk_size)
-            shorter = Difference(start, setting, blob.manifest, difference[1])
-        self.releases[version] = Release(version, number, whole, shorter)
+    async def _keep(self, version: int, weights: Path, sources: Sequence[Source]) -> None:
         self.weights[version] = await compute(tensor_bytes.load, weights) if self._here else weights
 
     def broadcast(self, release: Release, names: Sequence[str]) -> None:
@@ -94,7 +80,7 @@ class DirectFleet:
         self.downloads = DirectDownloads(self._chunk_size, homes.keep_models, here)
         unused = Receiver(lambda name, message: None, lambda name: False)
         self.uploads = Uploads(folder, layout, self._chunk_size, unused, self._answered)
-        self.progress, self.refusals, self._notices = TransferProgress(), Refusals(), Notices()
+        self.progress, self.refusals, self.notices = TransferProgress(), Refusals(), Notices()
         self.requires: list[str] = []
         self.finished, self.stirred = False, asyncio.Event()
         self._untold: dict[str, tuple[str, Assignment]] = {}  # both by token
@@ -163,9 +149,8 @@ class DirectFleet:
         return update
 
     def _manifest(self, content: files.Buffer) -> Manifest:
-        view, size = memoryview(content), self._chunk_size
-        blank = None if self._kept else bytes(32 * -(-len(view) // size))
-        return Source(lambda at, length: view[at : at + length], len(view), size, blank).manifest
+        blank = None if self._kept else bytes(32 * -(-len(content) // self._chunk_size))
+        return Source.of(content, self._chunk_size, blank).manifest
 
     def _answered(self, event: Event) -> None:
         """The rounds hear of updates together, in one transaction, but of a refusal at once, to draw another client."""
@@ -180,16 +165,8 @@ class DirectFleet:
         if work := self._working.pop(token, None):
             work[1].cancel()
         if verdict.outcome == "held":
-            self._notices.delivered(name)
+            self.notices.delivered(name)
         self._homes.settle(name, {token: verdict})
-
-    def close(self, closing: Close) -> None:
-        name, token, cause = closing.assignment.client, closing.assignment.token, closing.cause
-        self.uploads.discard(token)
-        self._notices.advise(name, closing.advice)
-        self.decide(name, token, Verdict(closing.outcome, cause.words, cause.coded))
-        if closing.outcome == "refused":
-            self.refusals.note(name, cause)
 
     async def shut_out_revoked(self, store: Store) -> None:
         for name in await membership.revoked(store):
@@ -206,7 +183,7 @@ class DirectFleet:
 
         def described(name: str) -> dict[str, Any]:
             activity = "finished" if self.finished else "training" if name in busy else "idle"
-            notice = self._notices.for_operator(name)
+            notice = self.notices.for_operator(name)
             noticed = {"notice": notice.words, "notice_cause": notice.coded} if notice else {}
             return {"online": True, "last_seen": time.time(), "activity": activity, **noticed}
 

@@ -4,7 +4,6 @@ import random
 
 from fedmlx.config import Config
 from fedmlx.config.tables import Rounds
-from fedmlx.protocol import abilities
 from fedmlx.transport.memory import MemoryBroker
 
 
@@ -21,7 +20,7 @@ def needs_protocol(config: Config, clients: int) -> bool:
     settings, rounds = config.simulation, config.rounds
     faulty = timed(config) or settings.message_loss or settings.message_duplication or config.broker.max_rate
     racing = config.aggregation.mode == "buffered" or rounds.spare_clients or (rounds.start_with or clients) < clients
-    return bool(faulty or racing or {"seconds", "overlap"} & abilities.assigned_settings(config.client).keys())
+    return bool(faulty or racing or config.client.overlap)
 
 
 def least_timeout(config: Config) -> float:

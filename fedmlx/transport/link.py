@@ -6,11 +6,10 @@ from enum import Enum
 from typing import Protocol
 
 from fedmlx.protocol import packets
-from fedmlx.protocol.limits import MAX_PACKET
+from fedmlx.protocol.limits import MAX_PACKET, PACKET_COST
 
 _INBOX_BYTES = 64 * 2**20
 _CROWDED = 4 * 2**20
-_PACKET_COST = 1024  # so that a flood of tiny packets is bounded too
 
 
 class Status(Enum):
@@ -40,7 +39,7 @@ class Inbox:
         if isinstance(item, bytes):
             if len(item) > MAX_PACKET or self._bytes > _INBOX_BYTES:
                 return
-            self._bytes += len(item) + _PACKET_COST
+            self._bytes += len(item) + PACKET_COST
         self._items.append(item)
         self._filled.set()
 
@@ -61,7 +60,7 @@ class Inbox:
     def _pop(self) -> bytes | Status:
         item = self._items.popleft()
         if isinstance(item, bytes):
-            self._bytes -= len(item) + _PACKET_COST
+            self._bytes -= len(item) + PACKET_COST
         self._emptied.set()
         return item
 

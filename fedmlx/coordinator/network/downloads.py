@@ -9,6 +9,7 @@ import msgspec
 
 from fedmlx.config import Config
 from fedmlx.coordinator.network.gateway import Gateway
+from fedmlx.coordinator.network.releases import Releases
 from fedmlx.layout import Layout
 from fedmlx.learning.server.tensor_file import TensorFile
 from fedmlx.protocol import abilities
@@ -16,9 +17,9 @@ from fedmlx.protocol.blobs import Manifest, Source
 from fedmlx.protocol.flow.download_scheduler import DownloadScheduler
 from fedmlx.protocol.flow.pushing import Pushing
 from fedmlx.protocol.invites import BrokerAccess
-from fedmlx.protocol.messages import Difference, Echo, Probe, Profile, Release, Want, Welcome
+from fedmlx.protocol.messages import Echo, Probe, Profile, Release, Want, Welcome
 from fedmlx.transport.link import Link
-from fedmlx.transport.transfer import Sender, file_source
+from fedmlx.transport.transfer import Sender
 
 
 def profile(config: Config, layout: Layout, base: Path, brokers: Sequence[BrokerAccess] = ()) -> Profile:
@@ -33,7 +34,7 @@ def profile(config: Config, layout: Layout, base: Path, brokers: Sequence[Broker
     )
 
 
-class Downloads:
+class Downloads(Releases):
     def __init__(
         self,
         link: Link,
@@ -44,21 +45,20 @@ class Downloads:
         base_source: Source,
         brokers: Sequence[BrokerAccess],
     ) -> None:
-        self._gateway, self._broker, self._chunk_size = gateway, config.broker, config.broker.chunk_size
+        super().__init__(config.broker.chunk_size)
+        self._gateway, self._broker = gateway, config.broker
         self._sender = Sender(link, self._count)
         self.pushing = Pushing()
         self.scheduler = DownloadScheduler(gateway.echoes, embedded=config.broker.listen is not None)
         offered = profile(config, layout, base, brokers)
         self.profile = Source.of(msgspec.msgpack.encode(offered), self._chunk_size)
         self.base = base_source if offered.base_names else None
-        self.releases: dict[int, Release] = {}
         self._sources = {source.id: source for source in (self.profile, self.base) if source}
         self._versions: dict[bytes, int] = {}  # that each blob belongs to
         self._fetched: dict[str, int] = {}  # the version that each client last asked for
         self._asked: dict[str, Manifest] = {}  # and the blob
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
-        self.model_bytes_sent = 0
 
     def welcome(self, challenge: bytes) -> Welcome:
         return Welcome(
@@ -83,23 +83,7 @@ class Downloads:
         model = max((release.blob.chunks for release in self.releases.values()), default=0)
         return 3 * (model + self.profile.chunks + (self.base.chunks if self.base else 0))
 
-    async def release(
-        self,
-        version: int,
-        number: int,
-        weights: Path,
-        difference: tuple[bytes, str] | None = None,
-        setting: str = "",
-        *,
-        digests: bytes | None = None,
-    ) -> None:
-        """Serve a version under fresh keys, which a client that was revoked before now never learns."""
-        sources, shorter = [await file_source(weights, self._chunk_size, digests)], None
-        if difference:
-            sources.append(await asyncio.to_thread(Source.of, difference[0], self._chunk_size))
-            start = self.releases[max(self.releases)].blob.content
-            shorter = Difference(start=start, compression=setting, blob=sources[1].manifest, digest=difference[1])
-        self.releases[version] = Release(version=version, round=number, blob=sources[0].manifest, difference=shorter)
+    async def _keep(self, version: int, weights: Path, sources: Sequence[Source]) -> None:
         self._sources |= {source.id: source for source in sources}
         self._versions |= {source.id: version for source in sources}
 

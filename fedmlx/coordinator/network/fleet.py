@@ -16,7 +16,7 @@ from fedmlx.coordinator.network.gateway import Gateway
 from fedmlx.coordinator.network.presence import Presence
 from fedmlx.coordinator.network.transfer_progress import TransferProgress
 from fedmlx.coordinator.network.uploads import Uploads
-from fedmlx.coordinator.rounds.events import Close, Event, Plan, Revoked
+from fedmlx.coordinator.rounds.events import Event, Plan, Revoked
 from fedmlx.coordinator.storage import membership
 from fedmlx.coordinator.storage.store import Store
 from fedmlx.protocol import abilities
@@ -104,14 +104,6 @@ class Fleet:
         member = self.gateway.by_name[name]
         member.messages.grant(20)
         member.chunks.grant(self.downloads.budget)
-
-    def close(self, closing: Close) -> None:
-        name, token, cause = closing.assignment.client, closing.assignment.token, closing.cause
-        self.uploads.discard(token)
-        self.notices.advise(name, closing.advice)
-        self.decide(name, token, Verdict(closing.outcome, cause.words, cause.coded))
-        if closing.outcome == "refused":
-            self.gateway.refusals.note(name, cause)
 
     def decide(self, name: str, token: str, verdict: Verdict) -> None:
         client, pushes = self.clients[name], abilities.PUSHING in self.gateway.by_name[name].can

@@ -39,7 +39,9 @@ def outgoing(
     values = {name: value.astype(mx.float32) for name, value in values.items()}
     if not alter and compression == "none":
         return _exact(layout, received, now, values, divisor), {}
-    update = {name: (now[name].astype(mx.float32) - received[name]) / divisor for name in trained} | values
+    update = {name: now[name].astype(mx.float32) - received[name] for name in trained} | values
+    if divisor != 1:
+        update |= {name: update[name] / divisor for name in trained}
     update = {name: update[name] for name in (*layout.named("trained", "averaged"), *values)}  # the order of the noise
     lost = Tensors()
     if alter:

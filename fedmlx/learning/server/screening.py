@@ -30,7 +30,6 @@ def codecs(layout: Layout, compression: str) -> Mapping[str, tuple[Codec, Shape]
     return {name: (code if name in trained else EXACT, shape) for name, shape in layout.update_shapes().items()}
 
 
-@lru_cache(maxsize=4)
 def largest_update(layout: Layout, compression: str) -> int:
     """In bytes: its numbers, and a generous header."""
     return 1024 + sum(

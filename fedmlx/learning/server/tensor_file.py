@@ -28,7 +28,7 @@ class Unreadable(Exception):
     """What was given is not in safetensors form."""
 
 
-class _Entry(msgspec.Struct):
+class Entry(msgspec.Struct):
     dtype: str = ""
     shape: Shape = ()
     data_offsets: tuple[int, int] = (0, 0)
@@ -40,7 +40,7 @@ class Header:
     def __init__(self, text: bytes) -> None:
         raw = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
         raw.pop("__metadata__", None)
-        entries = {name: msgspec.json.decode(entry, type=_Entry) for name, entry in raw.items()}
+        entries = {name: msgspec.json.decode(entry, type=Entry) for name, entry in raw.items()}
         self.shapes = {name: entry.shape for name, entry in entries.items()}
         self.dtypes = {name: entry.dtype for name, entry in entries.items()}
         self.spans = {name: slice(*(8 + len(text) + at for at in e.data_offsets)) for name, e in entries.items()}

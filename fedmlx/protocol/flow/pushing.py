@@ -9,10 +9,9 @@ from collections.abc import Collection
 
 from fedmlx.protocol.blobs import Manifest, chunk_address
 from fedmlx.protocol.flow.congestion import HORIZON
-from fedmlx.protocol.limits import MAX_PUSHED, PEER_WINDOW
+from fedmlx.protocol.limits import MAX_PUSHED, PACKET_COST, PEER_WINDOW
 
 _LULL = 10.0  # seconds
-_PACKET_COST = 1024  # so that a flood of tiny packets is bounded too
 
 
 def small(blob: Manifest) -> bool:
@@ -66,12 +65,12 @@ class EarlyChunks:
         self._blobs.setdefault(blob := chunk_address(packet), []).append(packet)
         self.began.setdefault(blob, now)
         self._first, self._last = now - self.delay(now), now
-        self._bytes += len(packet) + _PACKET_COST
+        self._bytes += len(packet) + PACKET_COST
         while self._bytes > 1.25 * MAX_PUSHED:
             self.take(next(iter(self._blobs)))
 
     def take(self, blob: bytes | None) -> list[bytes]:
         packets = self._blobs.pop(blob, [])
         self.began.pop(blob, None)
-        self._bytes -= sum(len(packet) + _PACKET_COST for packet in packets)
+        self._bytes -= sum(len(packet) + PACKET_COST for packet in packets)
         return packets
